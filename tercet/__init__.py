@@ -1,0 +1,1 @@
+"""Tercet: supervised fine-tuning, a reward model and PPO, from a laptop up."""

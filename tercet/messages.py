@@ -1,0 +1,55 @@
+"""What Tercet says to its user. Results go to stdout; everything here goes to stderr."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from pydantic import ValidationError
+from tqdm import tqdm
+
+_quiet = ContextVar("quiet", default=False)
+
+
+class UserError(Exception):
+    """A fault that the user can fix. Commands show it without a traceback."""
+
+
+def is_main_process() -> bool:
+    return int(os.environ.get("RANK", 0)) == 0
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    token = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
+
+def say(text: str) -> None:
+    if is_main_process() and not _quiet.get():
+        tqdm.write(text, file=sys.stderr)
+
+
+def progress(label: str, total: int, unit: str) -> tqdm:
+    # A log file gets a line now and then, not ten a second.
+    interval = 0.2 if sys.stderr.isatty() else 20
+    return tqdm(
+        desc=label, total=total, unit=unit, mininterval=interval, maxinterval=interval, disable=not is_main_process()
+    )
+
+
+def explain(error: BaseException) -> str:
+    """A library's error as one line."""
+    if not isinstance(error, ValidationError):
+        return str(error).strip().partition("\n")[0] or type(error).__name__
+    first = error.errors()[0]
+    field = ".".join(str(part) for part in first["loc"])
+    plain = {"missing": "is required", "unexpected_keyword_argument": "is not a known name"}
+    if first["type"] in plain:
+        return f"{field} {plain[first['type']]}"
+    cause = first["msg"].removeprefix("Value error, ")
+    return f"{field}: {cause} (got {first['input']!r:.60})" if field else cause

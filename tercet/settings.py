@@ -1,0 +1,229 @@
+"""The settings of every command. They load without torch, and become flags, help and YAML keys."""
+
+import os
+from dataclasses import field
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import yaml
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.dataclasses import dataclass
+
+from tercet.messages import UserError, explain
+
+STRICT = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+STARTER_RUN = "runs/starter"
+
+
+def _as_text(value: Any) -> Any:
+    return os.path.expanduser(value) if isinstance(value, str | Path) else value  # noqa: PTH111
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path) else value
+
+
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+Locations = Annotated[list[Location], BeforeValidator(_as_list)]
+Count = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Precision = Literal["auto", "fp32", "bf16"]
+Kind = Literal["demonstrations", "comparisons", "prompts"]
+
+
+@dataclass(config=STRICT, kw_only=True)
+class DataSettings:
+    data: Annotated[Locations, Field(min_length=1)]
+    """Files, hub data sets, or 'starter'."""
+    limit: Count | None = None
+    """Read at most this many records, shared evenly between the sources."""
+
+
+@dataclass(config=STRICT, kw_only=True)
+class ModelSettings(DataSettings):
+    model: Location
+    """A model folder or hub id."""
+    precision: Precision = "auto"
+    """auto, fp32 or bf16; auto takes bf16 where the hardware has instructions for it."""
+    max_length: Count | None = None
+    """Longest prompt plus reply, in tokens; longer rows are dropped (default: the model's context)."""
+
+
+@dataclass(config=STRICT, kw_only=True)
+class ScoreSettings(ModelSettings):
+    """Print a reward model's scores for each row's responses, as JSONL."""
+
+
+@dataclass(config=STRICT, kw_only=True)
+class SampleSettings(ModelSettings):
+    """Print a model's replies to each prompt, as JSONL."""
+
+    samples_per_prompt: Count = 1
+    """Replies to each prompt."""
+    max_new_tokens: Count = 128
+    """Longest reply, in tokens."""
+    temperature: NonNegative = 1.0
+    """Sampling temperature; 0 is greedy."""
+    seed: Seed = 0
+    """Seed of the sampling."""
+
+
+@dataclass(config=STRICT, kw_only=True)
+class TrainSettings(ModelSettings):
+    out: Location
+    """The folder to write."""
+    max_length: Count | None = 1024
+    """Longest prompt plus reply, in tokens; longer rows are dropped and counted."""
+    seed: Seed = 0
+    """Seed of the initial weights, data order and sampling. The held-out split ignores it."""
+    epochs: Count = 1
+    """Passes over the data."""
+    max_steps: Count | None = None
+    """Train for exactly this many steps, instead of counting epochs."""
+    batch_size: Count = 16
+    """Records per optimiser step, over all processes."""
+    learning_rate: NonNegative | None = None
+    """Peak learning rate (default: the stage's own for LoRA, and a thirtieth of it for all weights)."""
+    lora_rank: Annotated[int, Field(ge=0)] = 16
+    """Rank of the LoRA adapter; 0 trains all weights."""
+    eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """Share of the prompts that is held out."""
+
+    def peak_rate(self, for_lora: float) -> float:
+        if self.learning_rate is not None:
+            return self.learning_rate
+        return for_lora if self.lora_rank else for_lora / 30
+
+
+@dataclass(config=STRICT, kw_only=True)
+class SFTSettings(TrainSettings):
+    """Stage 1: fine-tune a model on demonstrations."""
+
+    max_new_tokens: Count = 128
+    """Longest reply when measuring how often held-out replies stop."""
+
+
+@dataclass(config=STRICT, kw_only=True)
+class RewardModelSettings(TrainSettings):
+    """Stage 2: train a reward model on ranked replies."""
+
+    batch_size: Count = 8
+    """Rankings per optimiser step, over all processes."""
+    eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """Share of the prompts that is held out."""
+
+
+@dataclass(config=STRICT, kw_only=True)
+class PPOSettings(TrainSettings):
+    """Stage 3: optimise a model against a reward with PPO."""
+
+    reward: Location
+    """A reward model, or file.py:name for a function (prompts, responses) -> list[float]."""
+    reference: Location | None = None
+    """The model that the KL penalty holds the policy near (default: --model)."""
+    batch_size: Count = 64
+    """Episodes per rollout, over all processes."""
+    samples_per_prompt: Count = 4
+    """Episodes that share a prompt; their rewards are centred together."""
+    max_new_tokens: Count = 64
+    """Longest reply, in tokens."""
+    temperature: Positive = 1.0
+    """Temperature of the policy, in sampling and in training."""
+    kl_coefficient: NonNegative = 0.05
+    """Weight of the per-token KL penalty."""
+    unfinished_penalty: NonNegative = 1.0
+    """Subtracted from the reward of a reply that does not stop."""
+    gamma: Fraction = 1.0
+    """Discount per token."""
+    gae_lambda: Fraction = 0.95
+    """GAE's lambda: 0 trusts the value function, 1 the sampled rewards."""
+    clip_range: Positive = 0.2
+    """How far the probability ratio may move from 1."""
+    value_clip_range: Positive = 0.2
+    """How far a value may move from its estimate at rollout."""
+    value_coefficient: NonNegative = 0.1
+    """Weight of the value loss."""
+    minibatches: Count = 2
+    """Optimiser steps per pass over a rollout."""
+    ppo_epochs: Count = 1
+    """Passes over each rollout."""
+
+    def __post_init__(self) -> None:
+        if self.batch_size % self.samples_per_prompt or self.batch_size < 2:
+            raise ValueError(
+                f"--batch-size ({self.batch_size}) must be at least 2, "
+                f"and a multiple of --samples-per-prompt ({self.samples_per_prompt})"
+            )
+
+
+@dataclass(config=STRICT, kw_only=True)
+class ChatSettings:
+    """Chat with models in the browser."""
+
+    model: Locations = field(default_factory=list)
+    """Models or run folders (default: runs/starter if it exists, else a small public model)."""
+    port: Annotated[int, Field(gt=0, lt=65536)] | None = None
+    """Port on 127.0.0.1 (default: the first free one from 7860)."""
+    precision: Precision = "auto"
+    """auto, fp32 or bf16."""
+    max_new_tokens: Count = 256
+    """Longest reply, in tokens."""
+    temperature: NonNegative = 0.0
+    """Where the page's temperature slider starts; 0 is greedy."""
+
+
+@dataclass(config=STRICT, kw_only=True)
+class RunSettings:
+    """Run every stage of a recipe, evaluate the models, then open the chat."""
+
+    recipe: Location | None = None
+    """A YAML recipe (default: the starter recipe)."""
+    out: Location = STARTER_RUN
+    """The folder to write; stages already finished there are skipped."""
+    no_chat: bool = False
+    """Stop after the evaluation."""
+    port: Annotated[int, Field(gt=0, lt=65536)] | None = None
+    """The chat's port."""
+    model: Location | None = None
+    """Start from this model instead of the recipe's."""
+    seed: Seed | None = None
+    """Replace the recipe's seed."""
+    precision: Precision | None = None
+    """Replace the recipe's precision: auto, fp32 or bf16."""
+    lora_rank: Annotated[int, Field(ge=0)] | None = None
+    """Replace the LoRA rank of every stage."""
+    max_steps: Count | None = None
+    """Train every stage for this many steps, for a quick trial."""
+    limit: Count | None = None
+    """Read at most this many records in every stage, for a quick trial."""
+
+
+Settings = TypeVar("Settings")
+
+
+def build(kind: type[Settings], values: dict[str, Any], where: str = "") -> Settings:
+    """Settings from flags or YAML, where names may be spelled with - or _."""
+    try:
+        return kind(**{str(name).replace("-", "_"): value for name, value in values.items()})
+    except ValidationError as error:
+        cause = explain(error)
+        if not where and error.errors()[0]["loc"]:
+            name, space, rest = cause.partition(" ")
+            cause = f"--{name.replace('_', '-')}{space}{rest}"
+        raise UserError(f"{where}{cause}") from None
+
+
+def read_yaml(path: str | Path) -> dict[str, Any]:
+    try:
+        with Path(path).open("rb") as file:
+            values = yaml.safe_load(file)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} should hold 'name: value' lines")
+    return {str(name).replace("-", "_"): value for name, value in values.items()}
