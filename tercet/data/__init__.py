@@ -1,0 +1,1 @@
+"""Records, the readers that make them, held-out splits and the starter set."""

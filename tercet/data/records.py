@@ -1,0 +1,131 @@
+"""The records that every reader produces and every stage consumes."""
+
+from dataclasses import asdict, field
+from typing import Any
+
+from pydantic import StrictBool
+from pydantic.dataclasses import dataclass
+from typing_extensions import TypedDict
+
+from tercet.data.checks import Check
+
+ROLES = ("system", "user", "assistant")
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+
+
+class Unusable(Exception):
+    """A well-formed row that cannot serve. It is dropped and counted, with this reason."""
+
+
+def user(content: str) -> Message:
+    return {"role": "user", "content": content}
+
+
+def assistant(content: str) -> Message:
+    return {"role": "assistant", "content": content}
+
+
+def as_messages(prompt: str | list[Message]) -> list[Message]:
+    return [user(prompt)] if isinstance(prompt, str) else prompt
+
+
+def _check_turns(messages: list[Message]) -> None:
+    for message in messages:
+        if message["role"] not in ROLES:
+            raise Unusable(f"unknown role {message['role']!r}")
+    if not any(message["role"] == "user" and message["content"].strip() for message in messages):
+        raise Unusable("no user text")
+
+
+@dataclass(kw_only=True)
+class Record:
+    group: str | int | None = None  # records of one group are held out together
+
+    def as_json(self) -> dict[str, Any]:
+        fields = asdict(self).items()
+        return {name: value for name, value in fields if value not in (None, []) and value is not False}
+
+    def conversation(self) -> list[Message]:
+        raise NotImplementedError
+
+    def split_key(self) -> str:
+        """The first user message, since a later turn's prompt holds the earlier replies."""
+        if self.group is not None:
+            return str(self.group)
+        first = next(turn["content"] for turn in self.conversation() if turn["role"] == "user")
+        return " ".join(first.casefold().split())
+
+
+@dataclass(kw_only=True)
+class Demonstration(Record):
+    messages: list[Message]
+
+    def __post_init__(self) -> None:
+        _check_turns(self.messages)
+
+    def conversation(self) -> list[Message]:
+        return self.messages
+
+
+@dataclass(kw_only=True)
+class Prompted(Record):
+    prompt: str | list[Message]
+
+    def __post_init__(self) -> None:
+        _check_turns(self.conversation())
+        if self.conversation()[-1]["role"] == "assistant":
+            raise Unusable("the prompt ends with an assistant turn")
+
+    def conversation(self) -> list[Message]:
+        return as_messages(self.prompt)
+
+
+@dataclass(kw_only=True)
+class Prompt(Prompted):
+    checks: list[Check] = field(default_factory=list)
+    answers: list[str] = field(default_factory=list)
+    raw: bool = False  # continue the text as it stands, with no chat template
+    candidates: list[str] = field(default_factory=list)  # replies for the scripted labeller to rank too
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.raw and not isinstance(self.prompt, str):
+            raise ValueError("a raw prompt must be text, not messages")
+
+
+@dataclass(kw_only=True)
+class Comparison(Prompted):
+    responses: list[str]
+    ranks: list[int] | None = None  # 0 is best and equal ranks tie; None before anyone has ranked them
+
+    def __post_init__(self) -> None:
+        if self.ranks is not None and len(self.ranks) != len(self.responses):
+            raise ValueError(f"{len(self.responses)} responses but {len(self.ranks)} ranks")
+        super().__post_init__()
+        if not self.responses:
+            raise Unusable("no responses")
+
+
+@dataclass(kw_only=True)
+class Rating(Prompted):
+    response: str
+    label: StrictBool
+
+
+@dataclass(kw_only=True)
+class Text:
+    text: str
+    label: bool | int | str | None = None
+
+
+@dataclass(kw_only=True)
+class TaskItem:
+    input: str
+    outputs: list[str]
+
+
+AnyRecord = Demonstration | Prompt | Comparison | Rating | Text | TaskItem

@@ -1,0 +1,68 @@
+import os
+
+import pytest
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # the suite makes its own models, and reaches no network
+os.environ["HF_DATASETS_OFFLINE"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads
+
+from hypothesis import settings
+from tiny import chat, make_model, write_rows
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+COLOURS = ["red", "blue", "green", "one", "two", "cat", "mat", "sir"]
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def demonstrations(tmp_path_factory):
+    """Each prompt is answered well once and badly once, which leaves PPO something to choose."""
+    rows = [
+        {"messages": chat(f"say {first} {second}", reply)}
+        for first in COLOURS
+        for second in COLOURS[:4]
+        for reply in ("good cat", "bad cat")
+    ]
+    return write_rows(tmp_path_factory.mktemp("data") / "demonstrations.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def comparisons(tmp_path_factory):
+    rows = [
+        {"prompt": f"say {first} {second}", "responses": ["bad cat", "good cat", "", "good"], "ranks": [1, 0, 2, 0]}
+        for first in COLOURS
+        for second in COLOURS
+    ]
+    return write_rows(tmp_path_factory.mktemp("data") / "comparisons.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def sft_model(base, demonstrations, tmp_path_factory):
+    from tercet import sft
+    from tercet.settings import SFTSettings
+
+    out = tmp_path_factory.mktemp("sft")
+    sft.train(
+        SFTSettings(
+            model=base, data=demonstrations, out=out, max_steps=80, learning_rate=0.01, lora_rank=0, precision="fp32"
+        )
+    )
+    return str(out)
+
+
+@pytest.fixture(scope="session")
+def reward_model(sft_model, comparisons, tmp_path_factory):
+    from tercet.reward_model import train
+    from tercet.settings import RewardModelSettings
+
+    out = tmp_path_factory.mktemp("reward_model")
+    train(
+        RewardModelSettings(model=sft_model, data=comparisons, out=out, epochs=4, learning_rate=0.005, precision="fp32")
+    )
+    return str(out)

@@ -1,0 +1,106 @@
+"""Tiny models and tokenizers, made on the spot, and plain transformers as the measure of right."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from tercet.engine import hardware
+
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+CORPUS = "User: Assistant: A: yes no Yeah sir the cat sat on a mat good bad say red blue green one two user assistant"
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
+GROUPED = SIZES | {"num_key_value_heads": 2}
+PACKED = {
+    "llama": GROUPED,
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
+    "gpt_neox": SIZES,
+    "qwen2": GROUPED,
+    "qwen3": GROUPED | {"head_dim": 16},
+    "mistral": GROUPED | {"sliding_window": 5},
+    "gemma3_text": GROUPED
+    | {"head_dim": 8, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+}
+PLAIN = {
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "gemma2": GROUPED | {"head_dim": 8, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    "granite": GROUPED | {"logits_scaling": 4.0},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+}
+
+
+def make_tokenizer(template=None, adds_bos=False, size=320):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    controls = ["<eos>", "<bos>", "<|im_start|>", "<|im_end|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=controls, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator([CORPUS], trainer)
+    if adds_bos:
+        backend.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 1)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<eos>", bos_token="<bos>", pad_token="<eos>", chat_template=template
+    )
+
+
+def make_model(folder, kind="llama", tokenizer=None, dtype=torch.float32, **changes):
+    tokenizer = tokenizer or make_tokenizer()
+    ids = {"vocab_size": len(tokenizer), "eos_token_id": 0, "bos_token_id": 1, "pad_token_id": None}
+    # Weights large enough that a wrong position or mask shows in the output.
+    values = (PACKED | PLAIN)[kind] | ids | {"max_position_embeddings": 512, "initializer_range": 0.15} | changes
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **values))
+    model.to(dtype).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def plain_model(folder, loader=transformers.AutoModelForCausalLM):
+    model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return model.to(hardware.device()).eval()
+
+
+def plain_log_probs(model, groups, temperature=1.0):
+    """Each reply after its prompt, alone and unpadded."""
+    rows = []
+    for group in groups:
+        for reply in group.replies:
+            ids = torch.tensor(group.prompt + reply, device=model.device)
+            log_probs = (model(ids[None]).logits[0] / temperature).log_softmax(-1)
+            rows += [log_probs[len(group.prompt) + t - 1, reply[t]] for t in group.trained(reply)]
+    return torch.stack(rows)
+
+
+def disturb(network, scale=0.05):
+    """Stand in for training: move every trainable weight."""
+    torch.manual_seed(1)
+    with torch.no_grad():
+        for parameter in network.parameters():
+            if parameter.requires_grad:
+                parameter += scale * torch.randn_like(parameter)
+
+
+def close(actual, expected, tolerance=1e-4):
+    actual, expected = (torch.as_tensor(value).float().cpu() for value in (actual, expected))
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return str(path)
+
+
+def read_metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def chat(*turns):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
