@@ -1,0 +1,1 @@
+"""What every stage shares: loading and saving, the renderer, packed batches, the sampler and the loop."""

@@ -1,0 +1,104 @@
+"""A stage's --out folder: claimed before training, and finished when summary.json appears."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tercet.data import starter
+from tercet.messages import UserError, is_main_process, say
+
+FORMAT_VERSION = 1
+PATHS = ("model", "data", "reward", "reference")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError:
+        raise UserError(f"{path} is not valid JSON") from None
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Whole or not at all."""
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
+def read_jsonl(path: Path) -> list[Any]:
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def write_jsonl(path: Path, rows: Iterable[Any]) -> int:
+    with path.open("w", encoding="utf-8") as file:
+        return len([file.write(json.dumps(row, ensure_ascii=False) + "\n") for row in rows])
+
+
+def absolute(model: str) -> str:
+    """A model's location, as it can be found from any working directory."""
+    return str(Path(model).resolve()) if Path(model).exists() else model
+
+
+def _identity(location: str) -> str:
+    """What an input is, wherever it lies: a file's content, a stage's own record, or a hub id."""
+    if location in starter.NAMES and not Path(location).is_file():
+        return starter.fingerprint(location)
+    for name in (location, location.partition("?")[0], location.rpartition(":")[0]):
+        path, options = Path(name), location[len(name) :]
+        if name and path.is_dir():
+            if (path / "settings.json").is_file():
+                return str(read_json(path / "settings.json").get("identity"))
+            return str(sorted((file.name, file.stat().st_size) for file in path.iterdir())) + options
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest() + options
+    return location
+
+
+class Folder:
+    def __init__(self, out: str | Path, settings: Any):
+        """Refuses a folder that holds anything but this very stage, finished or not."""
+        self.path = Path(out)
+        values = asdict(settings)
+        locations = {name: values[name] for name in PATHS if values.get(name)}
+        inputs = {
+            name: [_identity(one) for one in ([value] if isinstance(value, str) else value)]
+            for name, value in locations.items()
+        }
+        recipe = {name: value for name, value in values.items() if name != "out"} | inputs
+        digests = {name: hashlib.sha256(repr(value).encode()).hexdigest()[:16] for name, value in recipe.items()}
+        self.record = {"format_version": FORMAT_VERSION, "settings": values, "identity": digests}
+        if self.path.is_file():
+            raise UserError(f"--out {out} is a file, not a folder")
+        if (self.path / "settings.json").is_file():
+            self._check_same(read_json(self.path / "settings.json"), digests)
+        elif is_main_process() and self.path.is_dir() and any(self.path.iterdir()):
+            raise UserError(f"{out} holds files that Tercet did not write; choose another --out")
+
+    def _check_same(self, earlier: Any, digests: dict[str, str]) -> None:
+        if not isinstance(earlier, dict) or "identity" not in earlier:
+            raise UserError(f"{self.path} holds files that Tercet did not write; choose another --out")
+        changed = [name for name, digest in earlier["identity"].items() if digests.get(name) != digest]
+        if changed and (self.path / "summary.json").is_file():
+            raise UserError(
+                f"{self.path} holds a finished result made with another {', '.join(changed)}; "
+                "choose another --out, or delete that folder"
+            )
+
+    def summary(self) -> dict[str, Any] | None:
+        """The summary of a finished stage."""
+        if not (self.path / "summary.json").is_file():
+            return None
+        say(f"{self.path} is already finished; skipping")
+        return read_json(self.path / "summary.json")
+
+    def begin(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_json(self.path / "settings.json", self.record)
+
+    def finish(self, summary: dict[str, Any]) -> dict[str, Any]:
+        write_json(self.path / "summary.json", summary)
+        return summary

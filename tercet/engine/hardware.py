@@ -1,0 +1,66 @@
+"""The device, and the precision that is fast on it."""
+
+import ctypes
+import os
+import platform
+import sys
+
+import psutil
+import torch
+from accelerate import PartialState
+
+from tercet.settings import Precision
+
+
+def processes() -> PartialState:
+    return PartialState(cpu=not torch.cuda.is_available())
+
+
+def device() -> torch.device:
+    return processes().device if torch.cuda.is_available() else torch.device("cpu")
+
+
+def compute_dtype(precision: Precision) -> torch.dtype:
+    """Without instructions for it, bf16 is emulated and many times slower than fp32."""
+    if precision == "auto":
+        if torch.cuda.is_available():
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            features = torch.cpu.get_capabilities()
+            native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+        precision = "bf16" if native else "fp32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def tune_cpu_memory() -> None:
+    # oneDNN keeps a kernel for each shape. Packed rows seldom repeat one, so its default caches leak gigabytes.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+    # glibc returns each large tensor to the system, and the page faults cost a tenth of a training step.
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
+def micro_batch_tokens() -> int:
+    """Enough tokens to keep the matrix multiplies busy; more would only cost memory."""
+    if torch.cuda.is_available():
+        return 8192 if torch.cuda.get_device_properties(device()).total_memory > 60e9 else 2048
+    return 896
+
+
+def cache_bytes() -> int:
+    """The memory that the sampler may spend on keys and values."""
+    return torch.cuda.mem_get_info(device())[0] // 4 if torch.cuda.is_available() else 2**29
+
+
+def peak_memory_gb() -> float:
+    """The GPU's peak where there is one, else this process's."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 1e9
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 1e9
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9

@@ -1,0 +1,198 @@
+"""Load policies and scorers, make them trainable, and save folders that plain transformers loads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from torch import nn
+from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import find_adapter_config_file
+
+from tercet.engine import hardware, linear
+from tercet.engine.folders import absolute
+from tercet.engine.networks import Network, Policy, Scorer
+from tercet.engine.renderer import Renderer
+from tercet.messages import UserError, explain
+from tercet.settings import Precision
+
+UNSTATED_CONTEXT = 2**16  # recurrent models state no limit
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Keep transformers' reports off the screen (missing weights are checked here), and its errors short."""
+    path = Path(name)
+    if not path.is_dir() and (path.exists() or path.is_absolute() or name[0] == "." or len(path.parts) > 2):
+        raise UserError(f"no such model folder: {name}")
+    if path.is_dir() and not any(path.glob("*config.json")):
+        raise UserError(f"{name} holds no model: it has no config.json")
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the libraries raise many kinds, for a wrong name as for a damaged file
+        raise UserError(f"cannot load the model {name}: {explain(error)}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _base_of(name: str) -> str:
+    """The model under a peft adapter; for a whole model, itself."""
+    adapter = find_adapter_config_file(name)
+    return peft.PeftConfig.from_pretrained(name).base_model_name_or_path if adapter else name
+
+
+def load_renderer(name: str, max_length: int | None = None) -> Renderer:
+    with _loading(name):
+        config = transformers.AutoConfig.from_pretrained(_base_of(name))
+        if config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+            raise UserError(f"{name} is a {config.model_type} model; Tercet needs a decoder-only model")
+        has_own = not Path(name).is_dir() or any(Path(name).glob("tokenizer*"))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_own else _base_of(name))
+        if tokenizer.eos_token is None or not tokenizer.encode("a", add_special_tokens=False):
+            raise UserError(f"{name} has no tokenizer with an end-of-text token")
+        context = getattr(config.get_text_config(), "max_position_embeddings", None) or UNSTATED_CONTEXT
+        return Renderer(tokenizer, min(context, max_length or context))
+
+
+def _classifier_class(config: Any) -> Any:
+    if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return transformers.AutoModelForSequenceClassification
+    # transformers has none for some recurrent and hybrid models; its generic head fits any trunk.
+    trunk = transformers.MODEL_MAPPING[type(config)]
+    name = trunk.__name__.removesuffix("Model") + "ForSequenceClassification"
+    members = {"base_model_prefix": trunk.base_model_prefix, "__module__": trunk.__module__}
+    return type(name, (GenericForSequenceClassification, trunk.__base__), members)
+
+
+def _read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = False) -> Any:
+    with _loading(name):
+        base = _base_of(name)
+        if base != name:  # merged, so that switching off a later adapter gives this model, not its base
+            is_scorer = peft.PeftConfig.from_pretrained(name).task_type == "SEQ_CLS"
+            model = _read_weights(base, torch.float32, scorer, new_head or is_scorer)
+            merged = peft.PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload()
+            for parameter in merged.parameters():
+                parameter.data = parameter.data.to(dtype)
+            return merged
+        config = transformers.AutoConfig.from_pretrained(name)
+        is_scorer = any("Classification" in kind for kind in config.architectures or ())
+        if scorer and not new_head and not (is_scorer and config.num_labels == 1):
+            raise UserError(f"{name} is not a reward model: it has no head that gives one score")
+        if is_scorer and not scorer:
+            raise UserError(f"{name} is a reward model or classifier, not a language model")
+        if scorer:
+            config.num_labels = 1
+        loader = _classifier_class(config) if scorer else transformers.AutoModelForCausalLM
+        model, report = loader.from_pretrained(name, config=config, dtype=dtype, output_loading_info=True)
+        missing = set(report["missing_keys"])
+        if new_head and "score.weight" in missing:
+            missing.remove("score.weight")
+            nn.init.zeros_(model.score.weight)  # every reply starts equal
+        if missing:
+            raise UserError(f"{name} lacks the weight {min(missing)}")
+        return model
+
+
+def _weight_dtype(dtype: torch.dtype, lora_rank: int | None) -> torch.dtype:
+    """Trained weights stay fp32, since small updates round away in bf16."""
+    return torch.float32 if lora_rank == 0 else dtype
+
+
+def load_policy(name: str, renderer: Renderer, precision: Precision, lora_rank: int | None = None) -> Policy:
+    """`lora_rank` is that of the training to come, if any; `make_trainable` starts it."""
+    dtype = hardware.compute_dtype(precision)
+    model = _read_weights(name, _weight_dtype(dtype, lora_rank), scorer=False).to(hardware.device())
+    stops = model.generation_config.eos_token_id
+    renderer.stop_ids |= set(stops if isinstance(stops, list) else [stops]) & renderer.control_ids
+    policy = Policy(model.requires_grad_(False), renderer, dtype)
+    if lora_rank is None and policy.packs:
+        linear.freeze(model, dtype)
+    return policy
+
+
+def load_scorer(name: str, renderer: Renderer, precision: Precision, lora_rank: int | None = None) -> Scorer:
+    """With a `lora_rank`, a language model gets a new head to train. Without, a missing head is an error."""
+    dtype = hardware.compute_dtype(precision)
+    model = _read_weights(name, _weight_dtype(dtype, lora_rank), scorer=True, new_head=lora_rank is not None)
+    model.to(hardware.device()).score.float()
+    scorer = Scorer(model.requires_grad_(False), renderer, dtype)
+    if lora_rank is None and scorer.packs:
+        linear.freeze(model.base_model, dtype)
+    return scorer
+
+
+def _adaptable(model: Any) -> list[str]:
+    """The trunk's linear layers, less those that a Mamba mixer reads directly, bypassing any adapter."""
+    is_mamba = any("Mamba" in type(layer).__name__ for layer in model.modules())
+    return [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | Conv1D)
+        and name.startswith(f"{model.base_model_prefix}.")
+        and not (is_mamba and name.endswith(("out_proj", "dt_proj")))
+    ]
+
+
+def make_trainable(network: Network, lora_rank: int, new_tokens: list[int] | None = None) -> None:
+    """Train a LoRA adapter and the embeddings of `new_tokens`; at rank 0, everything."""
+    model = network.model
+    if lora_rank:
+        names = {layer: name for name, layer in model.named_modules()}
+        tables = [model.get_input_embeddings(), model.get_output_embeddings()] if new_tokens else []
+        tables = {id(table.weight): table for table in reversed(tables)}.values()  # type: ignore[assignment]
+        config = peft.LoraConfig(
+            task_type="SEQ_CLS" if isinstance(network, Scorer) else "CAUSAL_LM",
+            r=lora_rank,
+            lora_alpha=2 * lora_rank,
+            target_modules=_adaptable(model),
+            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in names),
+            trainable_token_indices={names[table]: new_tokens for table in tables} or None,
+        )
+        # Past nn.Module's bookkeeping: it wraps the same weights, which would be listed twice.
+        network.__dict__["adapter"] = peft.get_peft_model(model, config).eval()
+    else:
+        model.requires_grad_(True)
+    linear.speed_up_training(model, network.dtype)
+
+
+def _padding_token(renderer: Renderer, vocabulary: int) -> str | None:
+    """A control token that never closes a conversation: plain transformers scores the last non-padding one."""
+    spare = sorted(token for token in renderer.control_ids - renderer.stop_ids if token < vocabulary)
+    if renderer.tokenizer.pad_token_id in spare:
+        return renderer.tokenizer.pad_token
+    return renderer.tokenizer.convert_ids_to_tokens(spare[-1]) if spare else None
+
+
+def save(network: Network, source: str, folder: Path) -> None:
+    """Write whole fp32 weights, and any adapter beside them. `source` is the model that training began from."""
+    renderer, model, tokenizer = network.renderer, network.model, network.renderer.tokenizer
+    scorer = isinstance(network, Scorer)
+    if scorer:
+        tokenizer.pad_token = _padding_token(renderer, model.config.get_text_config().vocab_size)
+    if network.adapter is not None:
+        config = network.adapter.peft_config["default"]
+        config.base_model_name_or_path = absolute(source)
+        config.revision = getattr(model.config, "_commit_hash", None)
+        network.adapter.save_pretrained(folder / "adapter", save_embedding_layers=False)
+        tokenizer.save_pretrained(folder / "adapter")
+        # Merged into the source read afresh, since the copy in memory may be rounded to bf16.
+        model = _read_weights(str(folder / "adapter"), torch.float32, scorer)
+    if scorer:
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        model.config.reward_offset = getattr(network.model.config, "reward_offset", 0.0)
+    else:
+        stops = sorted(renderer.stop_ids)
+        model.generation_config = transformers.GenerationConfig(
+            bos_token_id=tokenizer.bos_token_id, eos_token_id=stops, pad_token_id=renderer.end_id
+        )
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)

@@ -1,0 +1,196 @@
+"""The two networks of RLHF, around stock transformers models: a policy and a scorer."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+from torch.utils.checkpoint import checkpoint
+
+from tercet.engine import hardware, linear
+from tercet.engine.attention import IMPLEMENTATION, Attend, PackedAttention
+from tercet.engine.packing import Group, micro_batches, pack
+from tercet.engine.renderer import Renderer
+
+CPU_CHUNK_LOGITS = 2**22  # of the vocabulary head, computed at once
+GPU_CHUNK_LOGITS = 2**27
+
+
+class Network(nn.Module):
+    """Always in eval mode: dropout would make PPO's probability ratio differ from 1 before any update."""
+
+    def __init__(self, model: Any, renderer: Renderer, dtype: torch.dtype):
+        super().__init__()
+        hardware.tune_cpu_memory()
+        self.model = model.eval()
+        self.renderer = renderer
+        self.dtype = dtype
+        self.device = model.device
+        self.adapter: Any = None  # peft's view of the model, once it has LoRA layers
+        self.packs = self._try_packing()
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def frozen(self) -> AbstractContextManager[None]:
+        """Faster layers, for a stretch in which no weight changes and no gradient is taken."""
+        return linear.frozen(self.model, self.dtype) if self.packs else nullcontext()
+
+    def trunk(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Hidden states [rows, tokens, width], with `attend` in place of the model's attention."""
+        output = self.model.base_model(input_ids=ids, position_ids=positions, use_cache=False, attend=attend)
+        return output.last_hidden_state
+
+    def packed_states(self, groups: Sequence[Group]) -> tuple[Tensor, list[list[int]]]:
+        """Hidden states [tokens, width], and each reply's path through them."""
+        packed = pack(groups, self.device)
+        return self.trunk(packed.ids[None], packed.positions[None], PackedAttention(packed))[0], packed.paths
+
+    def sequences(self, groups: Sequence[Group]) -> Iterator[tuple[Group, list[int], Tensor]]:
+        """For the plain path: each reply after its prompt, as ids [1, tokens]."""
+        for group in groups:
+            for reply in group.replies:
+                yield group, reply, torch.tensor([group.prompt + reply], device=self.device)
+
+    def in_pieces(self, groups: Sequence[Group]) -> Iterable[list[Group]]:
+        return micro_batches(groups, lambda group: group.tokens, hardware.micro_batch_tokens())
+
+    def _probe(self, states: Tensor) -> Tensor:
+        return states
+
+    def _plain_probe(self, ids: Tensor) -> Tensor:
+        return self.model.base_model(input_ids=ids, use_cache=False).last_hidden_state
+
+    @torch.no_grad()
+    def _try_packing(self) -> bool:
+        """Switch to packed attention if the model's config allows it and a trial gives the plain results."""
+        config = self.model.config
+        kinds = set(getattr(config, "layer_types", None) or ())
+        if (
+            not self.model._supports_attention_backend
+            or getattr(self.model, "_is_stateful", False)
+            or not kinds <= {"full_attention", "sliding_attention"}
+            or "longrope" in str(getattr(config, "rope_parameters", ""))  # it depends on the row's length
+        ):
+            return False
+        ids = self.renderer.text_ids("One two three four five six seven eight nine.")
+        group = Group(ids[:3], [ids[:2:-1][:5], ids[3:8]])
+        original = config._attn_implementation
+        with self.autocast():
+            plain = self._plain_probe(torch.tensor([group.prompt + group.replies[1]], device=self.device))
+            try:
+                config._attn_implementation = IMPLEMENTATION
+                states, paths = self.packed_states([group])
+                fast, expected = self._probe(states[paths[1]]).float(), plain[0, 2:].float()
+                tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
+                if (fast - expected).norm() <= tolerance * expected.norm():
+                    return True
+            except (NotImplementedError, TypeError, AttributeError):
+                pass
+        config._attn_implementation = original
+        return False
+
+
+class TokenOutputs(NamedTuple):
+    """One entry for each trained reply token, reply after reply."""
+
+    log_probs: Tensor
+    entropy: Tensor  # zeros unless asked for
+    values: Tensor  # zeros without a value head
+
+
+def token_log_probs(logits: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
+    """[2, tokens]: the log-probability of each target, and the entropy there."""
+    logits = logits.float()
+    log_probs = (logits if temperature == 1 else logits / temperature).log_softmax(dim=-1)
+    chosen = log_probs.gather(-1, targets[:, None])[:, 0]
+    spread = -(log_probs.exp() * log_probs).sum(dim=-1).detach() if entropy else torch.zeros_like(chosen)
+    return torch.stack([chosen, spread])
+
+
+class Policy(Network):
+    """A language model, and for PPO a value head on the same trunk."""
+
+    def __init__(self, model: Any, renderer: Renderer, dtype: torch.dtype):
+        super().__init__(model, renderer, dtype)
+        self.value_head: nn.Linear | None = None
+
+    def add_value_head(self) -> None:
+        self.value_head = nn.Linear(self.model.get_output_embeddings().weight.shape[1], 1, device=self.device)
+        for parameter in self.value_head.parameters():
+            nn.init.zeros_(parameter)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.model.get_output_embeddings()(states)
+
+    def forward(self, groups: Sequence[Group], temperature: float = 1.0, entropy: bool = False) -> TokenOutputs:
+        with self.autocast():
+            states, pieces = (self._packed if self.packs else self._plain)(groups, temperature, entropy)
+        log_probs, spread = torch.cat(pieces, dim=1)
+        if self.value_head is None:
+            return TokenOutputs(log_probs, spread, torch.zeros_like(spread))
+        # At a fixed length, so that a step of the head moves the value about as far in any model.
+        return TokenOutputs(log_probs, spread, self.value_head(16 * normalize(states.float()))[:, 0])
+
+    @torch.no_grad()
+    def infer(self, groups: Sequence[Group], temperature: float = 1.0, entropy: bool = False) -> TokenOutputs:
+        pieces = [self(piece, temperature, entropy) for piece in self.in_pieces(groups)]
+        return TokenOutputs(*map(torch.cat, zip(*pieces, strict=True)))
+
+    def _packed(self, groups: Sequence[Group], *options: Any) -> tuple[Tensor, list[Tensor]]:
+        # A reply's last token predicts nothing, so it is not fed.
+        fed = [Group(group.prompt, [reply[:-1] for reply in group.replies]) for group in groups]
+        states, paths = self.packed_states(fed)
+        replies = [(group, reply) for group in groups for reply in group.replies]
+        trained = [
+            (path[place], reply[place])
+            for (group, reply), path in zip(replies, paths, strict=True)
+            for place in group.trained(reply)
+        ]
+        places, targets = torch.tensor(trained, device=self.device).T
+        states = states.index_select(0, places)
+
+        def head(states: Tensor, targets: Tensor) -> Tensor:
+            return token_log_probs(self.logits(states), targets, *options)
+
+        # Each chunk's logits are dropped at once, and computed again in the backward pass.
+        budget = GPU_CHUNK_LOGITS if states.is_cuda else CPU_CHUNK_LOGITS
+        size = max(64, budget // self.model.config.get_text_config().vocab_size)
+        chunks = zip(states.split(size), targets.split(size), strict=True)
+        return states, [checkpoint(head, *chunk, use_reentrant=False) for chunk in chunks]
+
+    def _plain(self, groups: Sequence[Group], *options: Any) -> tuple[Tensor, list[Tensor]]:
+        states, pieces = [], []
+        for group, reply, ids in self.sequences(groups):
+            output = self.model(input_ids=ids, use_cache=False, output_hidden_states=True)
+            places = torch.tensor(group.trained(reply), device=self.device) + len(group.prompt) - 1
+            states.append(output.hidden_states[-1][0, places])
+            pieces.append(token_log_probs(output.logits[0, places], ids[0, places + 1], *options))
+        return torch.cat(states), pieces
+
+    def _probe(self, states: Tensor) -> Tensor:
+        return self.logits(states)
+
+    def _plain_probe(self, ids: Tensor) -> Tensor:
+        return self.model(input_ids=ids, use_cache=False).logits
+
+
+class Scorer(Network):
+    """A reward model: one number for each reply, read at its last token."""
+
+    def forward(self, groups: Sequence[Group]) -> Tensor:
+        with self.autocast():
+            if self.packs:
+                states, paths = self.packed_states(groups)
+                last = states[[path[-1] for path in paths]]
+            else:
+                last = torch.stack([self._plain_probe(ids)[0, -1] for _, _, ids in self.sequences(groups)])
+        return self.model.score(last.float())[:, 0]  # in fp32, or close scores would round to ties
+
+    @torch.no_grad()
+    def infer(self, groups: Sequence[Group]) -> list[list[float]]:
+        scores = iter(torch.cat([self(piece) for piece in self.in_pieces(groups)]).tolist())
+        offset = getattr(self.model.config, "reward_offset", 0.0)
+        return [[next(scores) + offset for _ in group.replies] for group in groups]

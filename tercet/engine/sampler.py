@@ -1,0 +1,122 @@
+"""The one sampler. Requests are added, stepped and cancelled, each with its own settings and seed.
+
+It never reads the checkpoint's generation settings: a filter there would make PPO's samples differ from its policy.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from random import Random
+
+import torch
+from torch import Tensor
+
+from tercet.engine import hardware
+from tercet.engine.decoding import PlainDecoder, SlotDecoder
+from tercet.engine.networks import Policy
+
+CPU_SLOTS = 128
+GPU_SLOTS = 512
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: list[int]
+    max_new_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    seed: int | str = 0
+    tokens: list[int] = field(default_factory=list)  # the reply so far, with its stop token once it has one
+    stopped: bool = False  # the model ended the reply itself
+    done: bool = False
+
+    def __post_init__(self) -> None:
+        self.random = Random(self.seed)
+
+
+def choose(logits: Tensor, requests: list[Request]) -> list[int]:
+    """A token for each row. Each request draws its own number, so its reply ignores the rest of the batch."""
+    if not any(request.temperature for request in requests):
+        return logits.float().max(dim=-1).indices.tolist()
+    drawn = [(request.temperature, 1 - request.random.random()) for request in requests]
+    temperature, draw = torch.tensor(drawn, device=logits.device).split(1, dim=1)
+    cumulative = (logits / temperature.clamp(min=1e-6)).softmax(dim=-1).cumsum_(dim=-1)
+    tokens = torch.searchsorted(cumulative, draw * cumulative[:, -1:])[:, 0]
+    if not all(request.temperature for request in requests):
+        tokens = torch.where(temperature[:, 0] > 0, tokens, logits.argmax(dim=-1))
+    return tokens.tolist()
+
+
+class Sampler:
+    def __init__(self, policy: Policy):
+        self.policy = policy
+        self.decoder = SlotDecoder(policy) if policy.packs else PlainDecoder(policy)
+        self.waiting: deque[Request] = deque()
+        self.live: list[Request] = []  # in slot order
+        self.slots = (GPU_SLOTS if policy.device.type == "cuda" else CPU_SLOTS) if policy.packs else 8
+        config = policy.model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 1)
+        width = (getattr(config, "num_key_value_heads", None) or heads) * config.hidden_size // heads
+        self.cache_tokens = hardware.cache_bytes() // (2 * config.num_hidden_layers * width * policy.dtype.itemsize)
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def cancel(self, request: Request) -> None:
+        request.done = True
+
+    @torch.inference_mode()
+    def step(self) -> list[Request]:
+        """Extend some requests by one token, and return those."""
+        self._drop_finished()
+        new = self._admit()
+        if not new and not self.live:
+            return []
+        with self.policy.autocast():
+            if new:
+                logits = self.decoder.start([request.prompt for request in new])
+            else:
+                logits = self.decoder.advance([request.tokens[-1] for request in self.live])
+        self.live += new
+        extended = new or list(self.live)
+        for request, token in zip(extended, choose(logits, extended), strict=True):
+            request.tokens.append(token)
+            request.stopped = token in self.policy.renderer.stop_ids
+            request.done |= request.stopped or len(request.tokens) >= request.max_new_tokens
+        return extended
+
+    def complete(self, requests: Iterable[Request]) -> Iterator[Request]:
+        """Yield each request once it is done, in order. Only a few are read ahead."""
+        unread = iter(requests)
+        pending: deque[Request] = deque()
+        while True:
+            while len(self.waiting) < self.slots and (request := next(unread, None)):
+                self.add(request)
+                pending.append(request)
+            if not pending:
+                return
+            self.step()
+            while pending and pending[0].done:
+                yield pending.popleft()
+
+    def _drop_finished(self) -> None:
+        going = [slot for slot, request in enumerate(self.live) if not request.done]
+        if len(going) < len(self.live):
+            # The last slots fill the gaps, so few rows of the cache move.
+            last = [slot for slot in going if slot >= len(going)]
+            order = [last.pop() if self.live[slot].done else slot for slot in range(len(going))]
+            self.decoder.keep(order)
+            self.live = [self.live[slot] for slot in order]
+
+    def _admit(self) -> list[Request]:
+        self.waiting = deque(request for request in self.waiting if not request.done)
+        longest = max((len(request.prompt) + request.max_new_tokens for request in self.live), default=0)
+        count = 0
+        for request in self.waiting:
+            longest = max(longest, len(request.prompt) + request.max_new_tokens)
+            rows = len(self.live) + count + 1
+            if rows > 1 and (rows > self.slots or rows * longest > self.cache_tokens):
+                break
+            count += 1
+        if count < min(len(self.waiting), len(self.live) // 3):  # a prefill is worth a pass only for several
+            return []
+        return [self.waiting.popleft() for _ in range(count)]

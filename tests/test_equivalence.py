@@ -1,0 +1,178 @@
+"""The fast path gives what plain transformers gives. These run on the GPU where there is one."""
+
+from random import Random
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import PACKED, PLAIN, close, disturb, make_model, plain_log_probs, plain_model
+
+from tercet.engine import models, networks
+from tercet.engine.packing import Group, micro_batches, pack
+from tercet.engine.sampler import Request, Sampler
+
+
+def random_group(prompt, replies, seed):
+    random = Random(seed)
+    first, *rest = ([random.randrange(4, 300) for _ in range(length)] for length in (prompt, *replies))
+    return Group(first, rest)
+
+
+# Short groups that share a call, a lone sequence, and a group long enough to be split by reply.
+GROUPS = [random_group(2, [3, 1, 8], 0), random_group(9, [4], 1), random_group(60, [110, 2, 90], 2)]
+GROUPS += [random_group(1, [2, 2], 3), Group([5, 6, 7], [[8, 9], [10], [8, 9]])]
+
+
+@pytest.fixture(scope="module", params=[*PACKED, *PLAIN])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def folder(kind, tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp(kind), kind)
+
+
+def load(folder, lora_rank=None, loader=models.load_policy, precision="fp32"):
+    network = loader(folder, models.load_renderer(folder), precision, lora_rank)
+    if lora_rank is not None:
+        models.make_trainable(network, lora_rank)
+    return network
+
+
+def same_gradients(fast, plain):
+    expected = {name: weight.grad for name, weight in plain.named_parameters() if weight.requires_grad}
+    actual = {name: weight.grad for name, weight in fast.named_parameters() if weight.requires_grad}
+    assert actual.keys() == expected.keys()
+    for name, gradient in expected.items():
+        scale = max(1.0, float(gradient.abs().max()))
+        close(actual[name] / scale, gradient / scale)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_only_models_that_can_be_packed_are(kind, folder, precision):
+    assert load(folder, precision=precision).packs == (kind in PACKED)
+
+
+def test_log_probs_and_gradients_of_all_weights(folder):
+    policy, plain = load(folder, 0), plain_model(folder)
+    fast, expected = policy(GROUPS, 0.7).log_probs, plain_log_probs(plain, GROUPS, 0.7)
+    close(fast, expected)
+    fast.mean().backward()
+    expected.mean().backward()
+    same_gradients(policy.model, plain)
+
+
+def test_adapter_log_probs_and_gradients_equal_pefts(folder, tmp_path):
+    import peft
+
+    policy = load(folder, 4)
+    disturb(policy)
+    models.save(policy, folder, tmp_path)
+    plain = peft.PeftModel.from_pretrained(plain_model(folder), tmp_path / "adapter", is_trainable=True).eval()
+    fast, expected = policy(GROUPS).log_probs, plain_log_probs(plain, GROUPS)
+    close(fast, expected)
+    close(fast, plain_log_probs(plain_model(tmp_path), GROUPS))  # the merged folder, loaded alone
+    fast.mean().backward()
+    expected.mean().backward()
+    same_gradients(policy.adapter, plain)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_scores_survive_saving_and_equal_the_plain_classifier(folder, tmp_path, lora_rank):
+    scorer = load(folder, lora_rank, models.load_scorer)
+    disturb(scorer)
+    models.save(scorer, folder, tmp_path)
+    plain = plain_model(tmp_path, models._classifier_class(transformers.AutoConfig.from_pretrained(tmp_path)))
+    fast = scorer(GROUPS)
+    rows = [ids for _, _, ids in scorer.sequences(GROUPS)]
+    if plain.config.model_type == "mamba":  # transformers has no classifier for it
+        expected = torch.cat([plain.score(plain.base_model(ids)[0][0, -1]) for ids in rows])
+    else:
+        expected = torch.cat([plain(ids).logits[0] for ids in rows])
+    close(fast, expected)
+    close(load(str(tmp_path), loader=models.load_scorer)(GROUPS), fast)
+    if lora_rank == 0:
+        fast.mean().backward()
+        expected.mean().backward()
+        same_gradients(scorer.model, plain)
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_greedy_replies_equal_generate(folder, tmp_path, merged):
+    policy = load(folder, 4)
+    disturb(policy)
+    models.save(policy, folder, tmp_path)
+    plain = plain_model(tmp_path)
+    prompts = [group.prompt for group in GROUPS] + [GROUPS[1].prompt]
+    requests = [Request(prompt, limit, 0) for prompt, limit in zip(prompts, [40, 3, 12, 1, 7, 9], strict=True)]
+    with policy.frozen() if merged else torch.no_grad():
+        sampler = Sampler(policy)
+        sampler.slots = 3  # so that slots are freed, moved and filled again
+        finished = list(sampler.complete(requests))
+    assert finished == requests
+    for request in requests:
+        ids = torch.tensor([request.prompt], device=plain.device)
+        expected = plain.generate(ids, max_new_tokens=request.max_new_tokens, do_sample=False)
+        assert request.tokens == expected[0, len(request.prompt) :].tolist()
+
+
+def test_bf16_stays_near_fp32(folder):
+    results = []
+    for precision in ("fp32", "bf16"):
+        torch.manual_seed(0)
+        policy = load(folder, 4, precision=precision)
+        disturb(policy, 0.02)
+        log_probs = policy(GROUPS).log_probs
+        log_probs.mean().backward()
+        gradient = torch.cat([weight.grad.flatten() for weight in policy.parameters() if weight.requires_grad])
+        results.append((log_probs.detach(), gradient))
+    (exact, exact_gradient), (rounded, rounded_gradient) = results
+    assert (exact - rounded).abs().mean() < 0.05
+    assert torch.cosine_similarity(exact_gradient, rounded_gradient, dim=0) > 0.98
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    folder = make_model(tmp_path_factory.mktemp("windowed"), "gemma3_text")
+    return load(folder), plain_model(folder)
+
+
+lengths = st.sampled_from([1, 2, 5, 6, 30, 130])
+shapes = st.lists(st.tuples(lengths, st.lists(lengths, min_size=1, max_size=3)), min_size=1, max_size=4)
+
+
+@given(shapes)
+def test_any_packing_equals_each_sequence_alone(windowed, shapes):
+    policy, plain = windowed
+    groups = [random_group(prompt, replies, seed) for seed, (prompt, replies) in enumerate(shapes)]
+    with torch.no_grad():
+        close(policy(groups).log_probs, plain_log_probs(plain, groups))
+
+
+def test_a_prompt_is_computed_once_and_nothing_is_padded():
+    packed = pack([Group([1, 2, 3], [[4], [5, 6], [4]]), Group([7], [[8]])], torch.device("cpu"))
+    assert packed.ids.tolist() == [1, 2, 3, 4, 5, 6, 7, 8]
+    assert packed.positions.tolist() == [0, 1, 2, 3, 3, 4, 0, 1]
+
+
+@given(st.lists(st.integers(1, 50)), st.integers(1, 80))
+def test_micro_batches_keep_every_item_and_the_budget(sizes, budget):
+    batches = list(micro_batches(sizes, int, budget))
+    assert [size for batch in batches for size in batch] == sizes
+    assert all(sum(batch) <= budget or len(batch) == 1 for batch in batches)
+
+
+def test_the_head_runs_on_reply_tokens_only_and_in_chunks(base, monkeypatch):
+    monkeypatch.setattr(networks, "CPU_CHUNK_LOGITS", 1)
+    monkeypatch.setattr(networks, "GPU_CHUNK_LOGITS", 1)
+    policy, plain, rows = load(base, 0), plain_model(base), []
+    policy.model.lm_head.register_forward_hook(lambda _, inputs, logits: rows.append(len(logits)))
+    log_probs = policy(GROUPS).log_probs
+    assert sum(rows) == sum(len(reply) for group in GROUPS for reply in group.replies)
+    assert max(rows) <= 64
+    log_probs.mean().backward()
+    plain_log_probs(plain, GROUPS).mean().backward()
+    same_gradients(policy.model, plain)
