@@ -1,0 +1,1 @@
+"""Held-out measures, their intervals, and the report of a run."""

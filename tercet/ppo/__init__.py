@@ -1,0 +1,5 @@
+"""Stage 3: proximal policy optimisation against a reward."""
+
+from tercet.ppo.training import train
+
+__all__ = ["train"]

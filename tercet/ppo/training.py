@@ -1,0 +1,120 @@
+"""PPO as in InstructGPT: roll out, assign credit, then take clipped steps.
+
+Two departures save time and memory. The value head shares the policy's trunk, where the paper has a
+separate critic; and scores are centred over each prompt's samples, which leaves the value less to learn.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from random import Random
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tercet.engine.folders import Folder
+from tercet.engine.loop import Batches, Metrics, Trainer
+from tercet.engine.models import load_policy, load_renderer, make_trainable
+from tercet.engine.networks import Policy
+from tercet.engine.replies import load_prompts
+from tercet.messages import UserError
+from tercet.ppo import losses
+from tercet.ppo.health import Health
+from tercet.ppo.rewards import load_reward
+from tercet.ppo.rollout import Experience, Explorer, assign_credit
+from tercet.settings import PPOSettings
+
+LORA_RATE = 3e-4
+HELD_OUT_PROMPTS = 64
+HELD_OUT_FIGURES = ("reward", "kl", "length", "stop_rate")
+
+
+def summed_loss(
+    policy: nn.Module, batch: list[Experience], settings: PPOSettings, value_weight: float
+) -> dict[str, Tensor]:
+    new = policy([experience.group for experience in batch], settings.temperature)
+    per_token = torch.cat([experience.per_token for experience in batch], dim=1).to(new.values.device)
+    old_log_probs, old_values, advantages, returns = per_token
+    policy_loss = losses.policy_loss(new.log_probs, old_log_probs, advantages, settings.clip_range).sum()
+    value_loss = losses.value_loss(new.values, old_values, returns, settings.value_clip_range).sum()
+    ratio = (new.log_probs - old_log_probs).exp()
+    return {
+        "loss": policy_loss + value_weight * value_loss,
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "ratio": ratio.sum(),
+        "clip_fraction": ((ratio - 1).abs() > settings.clip_range).sum(),
+    }
+
+
+def minibatches(rollout: list[Experience], settings: PPOSettings, step: int) -> Iterator[list[Experience]]:
+    """A prompt's episodes stay together, so that it is computed once."""
+    random = Random(f"{settings.seed} {step}")
+    count = min(settings.minibatches, len(rollout))
+    for _ in range(settings.ppo_epochs):
+        shuffled = random.sample(rollout, len(rollout))
+        yield from (shuffled[index::count] for index in range(count))
+
+
+def load_reference(policy: Policy, settings: PPOSettings) -> Policy | None:
+    name = settings.reference or settings.model
+    if settings.lora_rank and name == settings.model:
+        return None
+    renderer = load_renderer(name)
+    if renderer.tokenizer.get_vocab() != policy.renderer.tokenizer.get_vocab():
+        raise UserError(f"the reference {name} has another vocabulary than {settings.model}")
+    # Loaded just as the policy is, so that equal weights give a KL of exactly 0.
+    return load_policy(name, renderer, settings.precision, settings.lora_rank)
+
+
+def train(settings: PPOSettings) -> dict[str, Any]:
+    """Write the optimised policy to `settings.out`, and return its summary."""
+    folder = Folder(settings.out, settings)
+    if finished := folder.summary():
+        return finished
+    renderer = load_renderer(settings.model, settings.max_length)
+    prompts, tally = load_prompts(settings, renderer, settings.max_new_tokens)
+    training, held_out = prompts.split(settings.eval_fraction)
+    reward = load_reward(settings.reward, settings.precision)
+    torch.manual_seed(settings.seed)
+    policy = load_policy(settings.model, renderer, settings.precision, settings.lora_rank)
+    make_trainable(policy, settings.lora_rank)
+    policy.add_value_head()
+    explorer = Explorer(policy, load_reference(policy, settings), reward, settings)
+    batches = Batches(training, settings.batch_size // settings.samples_per_prompt, settings, fill=True)
+    trainer = Trainer(policy, settings, folder, settings.peak_rate(LORA_RATE), batches.steps)
+    health = Health()
+
+    def take_step(step: int) -> Metrics:
+        episodes = explorer.rollout(batches.at(step), step)
+        rollout, fit = assign_credit(episodes, settings)
+        # Advantages are whitened, so with large rewards an unscaled value loss would take over the shared trunk.
+        value_weight = settings.value_coefficient / max(1.0, fit["return_variance"])
+        loss = partial(summed_loss, settings=settings, value_weight=value_weight)
+        updates = []
+        for batch in minibatches(rollout, settings, step):
+            tokens = sum(experience.per_token.shape[1] for experience in batch)
+            updates.append(trainer.update(batch, lambda experience: experience.group.tokens, loss, tokens))
+        metrics = episodes.metrics() | fit | {name: fmean(row[name] for row in updates) for name in updates[0]}
+        health.observe(metrics)
+        return metrics
+
+    def held_out_figures(suffix: str = "") -> dict[str, float | None]:
+        chosen = list(islice(held_out, HELD_OUT_PROMPTS))
+        seeds = [f"held out {index}" for index in range(len(chosen))]
+        metrics = explorer.explore(chosen, seeds, samples=1).metrics() if chosen else {}
+        return {f"held_out_{name}{suffix}": metrics.get(name) for name in HELD_OUT_FIGURES}
+
+    before = held_out_figures("_before")
+    trainer.run("ppo", take_step, shown=["reward", "kl", "length"])
+    return trainer.finish(
+        lambda: {
+            "episodes": batches.steps * settings.batch_size,
+            "rows": tally.counts() | {"held_out": len(held_out)},
+            **before,
+            **held_out_figures(),
+            "warnings": list(health.warnings.values()),
+        }
+    )

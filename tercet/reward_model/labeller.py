@@ -1,0 +1,56 @@
+"""A script in the place of InstructGPT's labellers: it ranks a model's own samples by each prompt's checks."""
+
+from collections.abc import Iterable, Iterator
+from random import Random
+
+from tercet.data.checks import holds_answer, words
+from tercet.data.records import Comparison, Prompt
+from tercet.engine.replies import Reply, sample_replies
+from tercet.evaluation.following import judge
+from tercet.messages import UserError
+from tercet.settings import SampleSettings
+
+WORST = 3
+FAULT_SHARE = 0.4  # of the rankings, that also get a constructed fault
+
+
+def require_checks(prompts: Iterable[Prompt]) -> None:
+    if not any(prompt.checks or prompt.answers for prompt in prompts):
+        raise UserError("the scripted labeller needs prompts with checks or answers, and these have none")
+
+
+def _says_nothing(prompt: Prompt, text: str) -> bool:
+    """Empty, or an echo: no word that the prompt lacks."""
+    asked = " ".join(turn["content"] for turn in prompt.conversation())
+    return all(holds_answer(asked, [word.strip("\"'.,:;!?")]) for word in words(text))
+
+
+def rank(prompt: Prompt, reply: Reply) -> int:
+    """0 is best. A broken constraint and a wrong answer cost one rank each; a non-reply comes last."""
+    if not reply.stopped or _says_nothing(prompt, reply.text):
+        return WORST
+    judged = judge(prompt, reply)
+    return (judged["followed"] is False) + (judged["correct"] is False)
+
+
+def _fault(prompt: Prompt, other: Prompt | None, random: Random) -> str:
+    """A way to meet a constraint without answering: sampling seldom shows one, but PPO would find it."""
+    if other and other.candidates and random.random() < 0.8:
+        return other.candidates[0]  # the right form on the wrong subject
+    return random.choice(["", prompt.conversation()[-1]["content"]])
+
+
+def label(settings: SampleSettings) -> Iterator[Comparison]:
+    """A ranking for each prompt whose replies are not all tied."""
+    random = Random(settings.seed)
+    previous: dict[object, Prompt] = {}  # by checks
+    for prompt, replies in sample_replies(settings, "ranking samples"):
+        ranked = {reply.text: rank(prompt, reply) for reply in replies}
+        ranked |= {text: rank(prompt, Reply(text, 0, stopped=True)) for text in prompt.candidates}
+        if random.random() < FAULT_SHARE:
+            ranked.setdefault(_fault(prompt, previous.get(tuple(prompt.checks)), random), WORST)
+        previous[tuple(prompt.checks)] = prompt
+        if len(set(ranked.values())) > 1:
+            yield Comparison(
+                prompt=prompt.prompt, responses=list(ranked), ranks=list(ranked.values()), group=prompt.group
+            )

@@ -1,0 +1,17 @@
+"""InstructGPT's ranking loss (Ouyang et al. 2022, equation 1)."""
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+
+def ranking_loss(scores: Tensor, better: Tensor) -> Tensor:
+    """The mean of -log sigmoid(winner - loser) over one ranking's pairs, so each ranking weighs the same.
+
+    scores: [K]. better: [K, K], true where reply i beats reply j; a tie is in neither order.
+    """
+    return -logsigmoid(scores[:, None] - scores)[better].mean()
+
+
+def pair_accuracy(scores: Tensor, better: Tensor) -> Tensor:
+    """The share of one ranking's pairs that the scores put in order. Equal scores count as half."""
+    return ((scores[:, None] - scores)[better].sign().mean() + 1) / 2

@@ -1,0 +1,99 @@
+"""Maximise the likelihood of the assistant's tokens, its end token included."""
+
+import math
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tercet.data.loading import load
+from tercet.data.records import Demonstration, assistant, user
+from tercet.data.store import Store
+from tercet.engine.folders import Folder
+from tercet.engine.loop import Batches, Metrics, Trainer
+from tercet.engine.models import load_policy, load_renderer, make_trainable
+from tercet.engine.networks import Policy
+from tercet.engine.packing import Group
+from tercet.engine.sampler import Request, Sampler
+from tercet.settings import SFTSettings
+
+LORA_RATE = 1e-3
+STOP_RATE_PROMPTS = 64
+
+
+def summed_loss(policy: nn.Module, groups: list[Group]) -> dict[str, Tensor]:
+    return {"loss": -policy(groups).log_probs.sum()}
+
+
+def held_out_loss(policy: Policy, held_out: Store[list[Group]]) -> float | None:
+    total, tokens = 0.0, 0
+    for chunk in held_out.chunks(256):
+        log_probs = policy.infer([group for groups in chunk for group in groups]).log_probs
+        total, tokens = total - float(log_probs.sum()), tokens + len(log_probs)
+    return total / tokens if tokens else None
+
+
+def stop_rate(policy: Policy, held_out: Store[list[Group]], max_new_tokens: int) -> float | None:
+    """The share of greedy replies to held-out prompts that end by themselves."""
+    prompts = [groups[0].prompt for groups in islice(held_out, STOP_RATE_PROMPTS)]
+    requests = [Request(ids, min(max_new_tokens, policy.renderer.context - len(ids)), 0) for ids in prompts]
+    with policy.frozen():
+        stopped = [request.stopped for request in Sampler(policy).complete(requests)]
+    return sum(stopped) / len(stopped) if stopped else None
+
+
+def untrained_tokens(policy: Policy) -> list[int]:
+    """The chat template's control tokens, if the model does not know them.
+
+    Base models often ship a template whose tokens pretraining never saw. LoRA alone cannot learn to emit
+    those, so replies would never stop.
+    """
+    renderer = policy.renderer
+    if renderer.is_base:
+        return []
+    [greeting] = renderer.demonstration([user("Hello"), assistant("Hello! How can I help you today?")])
+    if policy.infer([greeting]).log_probs[-1] > math.log(0.01):
+        return []
+    return sorted(renderer.control_ids.intersection(greeting.prompt + greeting.replies[0]))
+
+
+def train(settings: SFTSettings) -> dict[str, Any]:
+    """Write the fine-tuned model to `settings.out`, and return its summary."""
+    folder = Folder(settings.out, settings)
+    if finished := folder.summary():
+        return finished
+    renderer = load_renderer(settings.model, settings.max_length)
+
+    def prepare(record: Demonstration) -> list[Group]:
+        groups = renderer.demonstration(record.messages)
+        renderer.check_fits(max(group.longest for group in groups))  # cut short, it would teach not to stop
+        return groups
+
+    demonstrations, tally = load(settings, "demonstrations", prepare)
+    training, held_out = demonstrations.split(settings.eval_fraction)
+    torch.manual_seed(settings.seed)
+    policy = load_policy(settings.model, renderer, settings.precision, settings.lora_rank)
+    loss_before = held_out_loss(policy, held_out)
+    make_trainable(policy, settings.lora_rank, untrained_tokens(policy))
+    batches = Batches(training, settings.batch_size, settings)
+    trainer = Trainer(policy, settings, folder, settings.peak_rate(LORA_RATE), batches.steps)
+
+    def take_step(step: int) -> Metrics:
+        groups = [group for groups in batches.at(step) for group in groups]
+        labels = sum(len(group.trained(group.replies[0])) for group in groups)
+        metrics = trainer.update(groups, lambda group: group.tokens, summed_loss, labels)
+        ends_an_epoch = (step + 1) % batches.per_epoch == 0 and step + 1 < batches.steps
+        if ends_an_epoch and (loss := held_out_loss(policy, held_out)) is not None:
+            metrics["held_out_loss"] = loss
+        return metrics
+
+    trainer.run("sft", take_step, shown=["loss"])
+    return trainer.finish(
+        lambda: {
+            "rows": tally.counts() | {"held_out": len(held_out)},
+            "held_out_loss_before": loss_before,
+            "held_out_loss": held_out_loss(policy, held_out),
+            "stop_rate": stop_rate(policy, held_out, settings.max_new_tokens),
+        }
+    )
