@@ -1,0 +1,122 @@
+"""The chat page."""
+
+import os
+import sys
+import webbrowser
+from collections.abc import Iterator
+from functools import lru_cache
+from html import escape
+from itertools import pairwise
+from typing import Any
+
+import gradio as gr
+
+from tercet.chat_ui.choices import model_choices
+from tercet.data.records import Unusable
+from tercet.engine.models import load_policy, load_renderer
+from tercet.engine.networks import Policy
+from tercet.messages import UserError, say
+from tercet.prompting.replying import stream_reply
+from tercet.prompting.tasks import TASKS
+from tercet.prompting.templates import SHOTS
+from tercet.settings import ChatSettings
+
+EXAMPLES = [
+    ["What is the capital of Italy? Answer in capital letters.", "Chat", "zero-shot"],
+    ["Name some fruits. Give exactly 3 bullet points.", "Chat", "zero-shot"],
+    ["cheese", "Translate English to French", "few-shot"],
+]
+MODELS_IN_MEMORY = 3
+
+
+def _text(message: dict[str, Any]) -> str:
+    """Gradio hands content back as a list of typed parts."""
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def _exchanges(history: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    """A message that got no reply, after an error or a stop, is left out."""
+    return [
+        (_text(asked), _text(answered))
+        for asked, answered in pairwise(history)
+        if (asked["role"], answered["role"]) == ("user", "assistant")
+    ]
+
+
+def build_page(settings: ChatSettings) -> gr.Blocks:
+    models = model_choices(settings.model)
+    renderers = {label: load_renderer(location) for label, location in models.items()}  # checks the names
+
+    @lru_cache(maxsize=MODELS_IN_MEMORY)
+    def policy(label: str) -> Policy:
+        return load_policy(models[label], renderers[label], settings.precision)
+
+    def respond(
+        message: str, history: list[dict[str, Any]], task: str, template: str, model: str, temperature: float
+    ) -> Iterator[str]:
+        try:
+            if not message.strip():
+                raise UserError("Type a message first.")
+            yield from stream_reply(
+                policy(model),
+                TASKS[task],
+                SHOTS[template],
+                _exchanges(history),
+                message,
+                settings.max_new_tokens,
+                temperature,
+            )
+        except (UserError, Unusable) as error:
+            raise gr.Error(escape(str(error)), print_exception=False) from None
+
+    first = next(iter(models))
+    policy(first)
+    with gr.Blocks(title="Tercet", analytics_enabled=False, fill_height=True) as page:
+        gr.Markdown("## Tercet\nA small model gets many facts wrong. Do not rely on its answers.")
+        with gr.Row():
+            model = gr.Radio(list(models), value=first, label="Model", min_width=260)
+            template = gr.Radio(list(SHOTS), value="zero-shot", label="Template", min_width=380)
+            task = gr.Dropdown(list(TASKS), value="Chat", label="Task")
+            top = max(1.5, settings.temperature)
+            temperature = gr.Slider(0, top, value=settings.temperature, step=0.1, label="Temperature")
+        gr.ChatInterface(
+            respond,
+            # As plain text: Markdown would swallow tags, and let a reply make the browser fetch an image.
+            chatbot=gr.Chatbot(render_markdown=False, show_label=False, scale=1, min_height=320),
+            textbox=gr.Textbox(placeholder="Message", show_label=False, submit_btn=True, stop_btn=True),
+            additional_inputs=[task, template, model, temperature],
+            examples=EXAMPLES,
+            cache_examples=False,
+            api_name="chat",
+            analytics_enabled=False,
+        )
+    return page.queue(max_size=32)
+
+
+def launch(page: gr.Blocks, port: int | None) -> str:
+    """Serve on this machine alone, and return the address."""
+    _, address, _ = page.launch(
+        server_name="127.0.0.1",
+        server_port=port,
+        share=False,
+        prevent_thread_lock=True,
+        quiet=True,
+        enable_monitoring=False,
+        run_history=False,
+        max_file_size=1,  # the page takes no files, but Gradio always has an upload route
+        ssr_mode=False,
+        footer_links=[],
+        theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
+    )
+    return address
+
+
+def chat(settings: ChatSettings) -> None:
+    """Serve the chat until interrupted."""
+    page = build_page(settings)
+    address = launch(page, settings.port)
+    say(f"Chat at {address} (Ctrl-C stops it)")
+    if sys.stdout.isatty() and (sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys()):
+        webbrowser.open(address)
+    page.block_thread()
