@@ -17,14 +17,14 @@ TRAINING, HELD_OUT = ([Prompt(**row) for row in starter.rows(name, "prompts")] f
 def test_sizes():
     assert len({str(row["messages"]) for row in DEMONSTRATIONS}) >= 800
     assert sum(len(row["messages"]) > 3 for row in DEMONSTRATIONS) >= 20
-    assert len({prompt.group for prompt in HELD_OUT}) >= 400
+    assert len({prompt.split_group for prompt in HELD_OUT}) >= 400
 
 
 def test_no_held_out_question_is_trained_on():
     trained = [prompt.prompt for prompt in TRAINING]
     trained += [turn["content"] for row in DEMONSTRATIONS for turn in row["messages"]]
     everything = "\n".join(trained).casefold()
-    assert [prompt.group for prompt in HELD_OUT if prompt.group.casefold() in everything] == []
+    assert [prompt.split_group for prompt in HELD_OUT if prompt.split_group.casefold() in everything] == []
 
 
 def test_no_prompt_gives_its_answer_away_and_each_can_be_satisfied():
@@ -46,7 +46,8 @@ def test_sft_sees_every_wording_of_every_constraint():
 def test_the_labeller_puts_empty_echoing_and_cut_off_replies_last():
     prompt = Prompt(prompt="Capital of France? Use lowercase.", checks=[Check("lowercase")], answers=["Paris"])
     best, wrong, loud, both = (rank(prompt, Reply(text, 1, True)) for text in ("paris", "rome", "Paris", "Rome"))
-    assert best < min(wrong, loud) <= max(wrong, loud) < both
+    assert best < wrong < loud < both
+    assert rank(prompt, Reply('"paris"', 1, True)) > best  # nobody asked for quotes
     for reply in (Reply("", 1, True), Reply("capital of france?", 1, True), Reply("paris is", 1, False)):
         assert rank(prompt, reply) > both
 

@@ -104,7 +104,7 @@ def as_demonstration(record: AnyRecord) -> Demonstration:
     replies = [message["content"] for message in messages[1:] if message["role"] == "assistant"]
     if not replies or not all(reply.strip() for reply in replies):
         raise Unusable("a missing or blank reply")
-    return Demonstration(messages=messages, group=getattr(record, "group", None))
+    return Demonstration(messages=messages, split_group=getattr(record, "split_group", None))
 
 
 def as_comparison(record: AnyRecord) -> Comparison:
@@ -112,9 +112,9 @@ def as_comparison(record: AnyRecord) -> Comparison:
         case Comparison():
             return record
         case Rating():
-            return Comparison(prompt=record.prompt, responses=[record.response], group=record.group)
+            return Comparison(prompt=record.prompt, responses=[record.response], split_group=record.split_group)
         case Demonstration(messages=[*earlier, {"role": "assistant", "content": str(reply)}]):
-            return Comparison(prompt=earlier, responses=[reply], group=record.group)
+            return Comparison(prompt=earlier, responses=[reply], split_group=record.split_group)
     raise ValueError(f"a {_name(record)} record holds no responses; expected prompt, responses and ranks")
 
 
@@ -123,11 +123,11 @@ def as_prompt(record: AnyRecord) -> Prompt:
         case Prompt():
             return record
         case Prompted():
-            return Prompt(prompt=record.prompt, group=record.group)
+            return Prompt(prompt=record.prompt, split_group=record.split_group)
         case Demonstration(messages=messages):
             last = max(index for index, message in enumerate(messages) if message["role"] == "user")
             prompt = messages[: last + 1] if last else messages[0]["content"]
-            return Prompt(prompt=prompt, group=record.group)
+            return Prompt(prompt=prompt, split_group=record.split_group)
         case TaskItem():
             return Prompt(prompt=record.input, answers=record.outputs)
         case Text():

@@ -3,7 +3,6 @@
 from dataclasses import asdict, field
 from typing import Any
 
-from pydantic import StrictBool
 from pydantic.dataclasses import dataclass
 from typing_extensions import TypedDict
 
@@ -43,7 +42,7 @@ def _check_turns(messages: list[Message]) -> None:
 
 @dataclass(kw_only=True)
 class Record:
-    group: str | int | None = None  # records of one group are held out together
+    split_group: str | int | None = None  # records of one group are held out together
 
     def as_json(self) -> dict[str, Any]:
         fields = asdict(self).items()
@@ -54,8 +53,8 @@ class Record:
 
     def split_key(self) -> str:
         """The first user message, since a later turn's prompt holds the earlier replies."""
-        if self.group is not None:
-            return str(self.group)
+        if self.split_group is not None:
+            return str(self.split_group)
         first = next(turn["content"] for turn in self.conversation() if turn["role"] == "user")
         return " ".join(first.casefold().split())
 
@@ -113,7 +112,7 @@ class Comparison(Prompted):
 @dataclass(kw_only=True)
 class Rating(Prompted):
     response: str
-    label: StrictBool
+    label: bool
 
 
 @dataclass(kw_only=True)

@@ -19,7 +19,7 @@ FILE_ENDINGS = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt"
 
 def _decode(data: bytes, path: Path, line: int) -> Any:
     try:
-        return json.loads(data)
+        return json.loads(data.decode("utf-8-sig"))
     except json.JSONDecodeError as error:
         place = f"{path}, line {line + error.lineno - 1}"
         raise UserError(f"{place}: not valid JSON ({error.msg}: column {error.colno})") from None
@@ -53,7 +53,7 @@ def _open(name: str, kind: str, options: dict[str, str]) -> Rows:
     path = Path(name)
     if name in starter.NAMES and not path.is_file():
         return ((f"{name}, row {number}", row) for number, row in enumerate(starter.rows(name, kind), 1))
-    if path.is_file():
+    if path.exists() and not path.is_dir():  # a pipe too
         if path.suffix.lower() == ".parquet":
             return _library_rows(name, "parquet", data_files=name)
         if path.suffix.lower() in FILE_ENDINGS - {".jsonl", ".ndjson", ".json", ".txt"}:

@@ -82,13 +82,14 @@ class Network(nn.Module):
             plain = self._plain_probe(torch.tensor([group.prompt + group.replies[1]], device=self.device))
             try:
                 config._attn_implementation = IMPLEMENTATION
-                states, paths = self.packed_states([group])
-                fast, expected = self._probe(states[paths[1]]).float(), plain[0, 2:].float()
+                with linear.frozen(self.model, self.dtype):
+                    states, paths = self.packed_states([group])
+                    fast, expected = self._probe(states[paths[1]]).float(), plain[0, 2:].float()
                 tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
                 if (fast - expected).norm() <= tolerance * expected.norm():
                     return True
-            except (NotImplementedError, TypeError, AttributeError):
-                pass
+            except (RuntimeError, TypeError, AttributeError):
+                pass  # the model uses its layers in a way that the fast path does not provide
         config._attn_implementation = original
         return False
 

@@ -17,6 +17,8 @@ def stream_reply(
     """Yield the reply so far after each token. The model runs only while the caller keeps asking."""
     renderer = policy.renderer
     max_new_tokens = min(max_new_tokens, renderer.context // 2)
+    if task.instruction:  # earlier turns would act as examples, and zero-shot would not be zero-shot
+        history = ()
     prompt, ids = fitted_prompt(task, shots, history, text, renderer, renderer.context - max_new_tokens)
     # A base model never stops by itself: it goes on to invent the next example or turn.
     markers = ("\n",) if prompt.raw else TURN_MARKERS if renderer.is_base else ()

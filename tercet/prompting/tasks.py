@@ -1,4 +1,4 @@
-"""Built-in tasks. Their examples are model-written, except the first three translations, which are GPT-3's."""
+"""Built-in tasks. Their examples are model-written, but for the sea otter, from the GPT-3 paper."""
 
 from dataclasses import dataclass
 
@@ -24,8 +24,8 @@ TASKS = {
         "Translate English to French:",
         (
             ("sea otter", "loutre de mer"),
-            ("peppermint", "menthe poivrée"),
-            ("plush giraffe", "girafe en peluche"),
+            ("bread", "pain"),
+            ("a small garden", "un petit jardin"),
             ("good morning", "bonjour"),
             ("the red house", "la maison rouge"),
         ),

@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Iterator
 from random import Random
 
-from tercet.data.checks import holds_answer, words
+from tercet.data.checks import Check, holds_answer, words
 from tercet.data.records import Comparison, Prompt
 from tercet.engine.replies import Reply, sample_replies
 from tercet.evaluation.following import judge
 from tercet.messages import UserError
 from tercet.settings import SampleSettings
 
-WORST = 3
+STYLES = (Check("lowercase"), Check("uppercase"), Check("quotes"))
+WORST = 5
 FAULT_SHARE = 0.4  # of the rankings, that also get a constructed fault
 
 
@@ -26,11 +27,13 @@ def _says_nothing(prompt: Prompt, text: str) -> bool:
 
 
 def rank(prompt: Prompt, reply: Reply) -> int:
-    """0 is best. A broken constraint and a wrong answer cost one rank each; a non-reply comes last."""
+    """0 is best. A broken constraint costs two ranks, a wrong answer one; a non-reply comes last."""
     if not reply.stopped or _says_nothing(prompt, reply.text):
         return WORST
     judged = judge(prompt, reply)
-    return (judged["followed"] is False) + (judged["correct"] is False)
+    # A style that nobody asked for costs one too, or PPO learns to write everything in lowercase, just in case.
+    unasked = any(style.passes(reply.text) for style in STYLES if style not in prompt.checks)
+    return 2 * (judged["followed"] is False) + (judged["correct"] is False) + unasked
 
 
 def _fault(prompt: Prompt, other: Prompt | None, random: Random) -> str:
@@ -52,5 +55,8 @@ def label(settings: SampleSettings) -> Iterator[Comparison]:
         previous[tuple(prompt.checks)] = prompt
         if len(set(ranked.values())) > 1:
             yield Comparison(
-                prompt=prompt.prompt, responses=list(ranked), ranks=list(ranked.values()), group=prompt.group
+                prompt=prompt.prompt,
+                responses=list(ranked),
+                ranks=list(ranked.values()),
+                split_group=prompt.split_group,
             )

@@ -52,7 +52,11 @@ def _constrained(question: Question, use: str) -> Prompt:
         if check.passes(reply) and not holds_answer(text, question.answers):
             candidates = [reply, _near_miss(question, check, random)]
             return Prompt(
-                prompt=text, checks=[check], answers=question.answers, candidates=candidates, group=question.question
+                prompt=text,
+                checks=[check],
+                answers=question.answers,
+                candidates=candidates,
+                split_group=question.question,
             )
 
 
@@ -64,7 +68,7 @@ def _demonstrations(training: list[Question]) -> Iterator[Demonstration]:
         else:
             prompt = _constrained(question, "demonstration")
             turns = [*prompt.conversation(), assistant(prompt.candidates[0])]
-        yield Demonstration(messages=turns, group=question.question)
+        yield Demonstration(messages=turns, split_group=question.question)
 
 
 def rows(name: str, kind: str) -> list[dict[str, Any]]:
