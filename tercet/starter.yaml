@@ -4,23 +4,25 @@ seed: 0
 
 sft:
   data: starter
-  epochs: 2
+  epochs: 2  # held-out loss rises in a third
   max_new_tokens: 48
 
 # The SFT model answers these prompts, and a script ranks its samples for the reward model.
 rankings:
   data: starter
-  limit: 960
+  limit: 1100
   samples_per_prompt: 4
   max_new_tokens: 40
 
 reward_model:
-  epochs: 1
+  learning_rate: 7.0e-4
+  eval_fraction: 0.08
 
 ppo:
   data: starter
-  max_steps: 60
-  max_new_tokens: 40
+  max_steps: 44
+  learning_rate: 4.0e-4
+  max_new_tokens: 32
 
 evaluation:
   data: starter-held-out

@@ -46,7 +46,7 @@ def test_sft_sees_every_wording_of_every_constraint():
 def test_the_labeller_puts_empty_echoing_and_cut_off_replies_last():
     prompt = Prompt(prompt="Capital of France? Use lowercase.", checks=[Check("lowercase")], answers=["Paris"])
     best, wrong, loud, both = (rank(prompt, Reply(text, 1, True)) for text in ("paris", "rome", "Paris", "Rome"))
-    assert best < wrong < loud < both
+    assert best < wrong == loud < both
     assert rank(prompt, Reply('"paris"', 1, True)) > best  # nobody asked for quotes
     for reply in (Reply("", 1, True), Reply("capital of france?", 1, True), Reply("paris is", 1, False)):
         assert rank(prompt, reply) > both

@@ -100,7 +100,8 @@ def _read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = 
         missing = set(report["missing_keys"])
         if new_head and "score.weight" in missing:
             missing.remove("score.weight")
-            nn.init.zeros_(model.score.weight)  # every reply starts equal
+            # Not zeros: the trunk would get no gradient until the head had grown.
+            nn.init.normal_(model.score.weight, std=model.score.in_features**-0.5)
         if missing:
             raise UserError(f"{name} lacks the weight {min(missing)}")
         return model

@@ -11,7 +11,7 @@ from tercet.messages import UserError
 from tercet.settings import SampleSettings
 
 STYLES = (Check("lowercase"), Check("uppercase"), Check("quotes"))
-WORST = 5
+WORST = 6
 FAULT_SHARE = 0.4  # of the rankings, that also get a constructed fault
 
 
@@ -27,13 +27,13 @@ def _says_nothing(prompt: Prompt, text: str) -> bool:
 
 
 def rank(prompt: Prompt, reply: Reply) -> int:
-    """0 is best. A broken constraint costs two ranks, a wrong answer one; a non-reply comes last."""
+    """0 is best. A broken constraint and a wrong answer cost two ranks each; a non-reply comes last."""
     if not reply.stopped or _says_nothing(prompt, reply.text):
         return WORST
     judged = judge(prompt, reply)
-    # A style that nobody asked for costs one too, or PPO learns to write everything in lowercase, just in case.
+    # A style that nobody asked for costs one, or PPO learns to write everything in lowercase, just in case.
     unasked = any(style.passes(reply.text) for style in STYLES if style not in prompt.checks)
-    return 2 * (judged["followed"] is False) + (judged["correct"] is False) + unasked
+    return 2 * (judged["followed"] is False) + 2 * (judged["correct"] is False) + unasked
 
 
 def _fault(prompt: Prompt, other: Prompt | None, random: Random) -> str:
