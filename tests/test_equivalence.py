@@ -8,8 +8,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import PACKED, PLAIN, close, disturb, make_model, plain_log_probs, plain_model
+from torch.nn.functional import scaled_dot_product_attention
 
 from tercet.engine import models, networks
+from tercet.engine.attention import PackedAttention
 from tercet.engine.packing import Group, micro_batches, pack
 from tercet.engine.sampler import Request, Sampler
 
@@ -150,6 +152,29 @@ def test_any_packing_equals_each_sequence_alone(windowed, shapes):
     groups = [random_group(prompt, replies, seed) for seed, (prompt, replies) in enumerate(shapes)]
     with torch.no_grad():
         close(policy(groups).log_probs, plain_log_probs(plain, groups))
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_the_layout_for_the_gpu_kernel_equals_the_blocks(monkeypatch, window):
+    """With a stand-in for the kernel, so this checks the indices on any machine, and not the kernel."""
+
+    def kernel(query, key, value, asks, sees, most_asked, most_seen, scale, window_size):
+        assert (most_asked, most_seen) == (asks.diff().max(), sees.diff().max())
+        results = []
+        for q, k, v in zip(
+            query.split(asks.diff().tolist()), *(x.split(sees.diff().tolist()) for x in (key, value)), strict=True
+        ):
+            visible = torch.ones(len(q), len(k)).tril(len(k) - len(q))
+            visible = visible.triu(len(k) - len(q) - window_size[0]) if window_size[0] >= 0 else visible
+            heads_first = (x.transpose(0, 1) for x in (q, k, v))
+            results.append(scaled_dot_product_attention(*heads_first, visible.bool(), scale=scale).transpose(0, 1))
+        return torch.cat(results)
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
+    packed = pack(GROUPS, torch.device("cpu"))
+    torch.manual_seed(0)
+    inputs = [*(torch.randn(1, heads, len(packed.ids), 8) for heads in (4, 2, 2)), 0.3, window]
+    close(PackedAttention(packed)._flash(*inputs), PackedAttention(packed)(0, *inputs))
 
 
 def test_a_prompt_is_computed_once_and_nothing_is_padded():

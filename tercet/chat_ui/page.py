@@ -22,9 +22,9 @@ from tercet.prompting.templates import SHOTS
 from tercet.settings import ChatSettings
 
 EXAMPLES = [
-    ["What is the capital of Italy? Answer in capital letters.", "Chat", "zero-shot"],
-    ["Name some fruits. Give exactly 3 bullet points.", "Chat", "zero-shot"],
-    ["cheese", "Translate English to French", "few-shot"],
+    ["What is the capital of Italy? Put your reply in double quotes."],
+    ["Name some fruits. Give exactly 3 bullet points."],
+    ["Which planet do we live on? Use at most 2 words."],
 ]
 MODELS_IN_MEMORY = 3
 
@@ -72,14 +72,14 @@ def build_page(settings: ChatSettings) -> gr.Blocks:
 
     first = next(iter(models))
     policy(first)
-    with gr.Blocks(title="Tercet", analytics_enabled=False, fill_height=True) as page:
+    with gr.Blocks(title="Tercet", fill_width=True, analytics_enabled=False, fill_height=True) as page:
         gr.Markdown("## Tercet\nA small model gets many facts wrong. Do not rely on its answers.")
         with gr.Row():
-            model = gr.Radio(list(models), value=first, label="Model", min_width=260)
+            model = gr.Radio(list(models), value=first, label="Model", min_width=280)
             template = gr.Radio(list(SHOTS), value="zero-shot", label="Template", min_width=380)
             task = gr.Dropdown(list(TASKS), value="Chat", label="Task")
             top = max(1.5, settings.temperature)
-            temperature = gr.Slider(0, top, value=settings.temperature, step=0.1, label="Temperature")
+            temperature = gr.Slider(0, top, value=settings.temperature, step=0.1, label="Temperature", min_width=200)
         gr.ChatInterface(
             respond,
             # As plain text: Markdown would swallow tags, and let a reply make the browser fetch an image.

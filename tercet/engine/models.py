@@ -96,7 +96,11 @@ def _read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = 
         if scorer:
             config.num_labels = 1
         loader = _classifier_class(config) if scorer else transformers.AutoModelForCausalLM
-        model, report = loader.from_pretrained(name, config=config, dtype=dtype, output_loading_info=True)
+        # transformers 5.17 silently leaves out the cap with its default attention.
+        attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+        model, report = loader.from_pretrained(
+            name, config=config, dtype=dtype, attn_implementation=attention, output_loading_info=True
+        )
         missing = set(report["missing_keys"])
         if new_head and "score.weight" in missing:
             missing.remove("score.weight")

@@ -13,6 +13,7 @@ from tercet.engine import hardware, linear
 from tercet.engine.attention import IMPLEMENTATION, Attend, PackedAttention
 from tercet.engine.packing import Group, micro_batches, pack
 from tercet.engine.renderer import Renderer
+from tercet.messages import say
 
 CPU_CHUNK_LOGITS = 2**22  # of the vocabulary head, computed at once
 GPU_CHUNK_LOGITS = 2**27
@@ -30,6 +31,8 @@ class Network(nn.Module):
         self.device = model.device
         self.adapter: Any = None  # peft's view of the model, once it has LoRA layers
         self.packs = self._try_packing()
+        if not self.packs:
+            say(f"this {model.config.model_type} model cannot be packed; it takes the plain, slower path")
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
