@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 from typing import Any, NoReturn, get_origin
 
 from pydantic_core import PydanticUndefined
+from tqdm import tqdm
 
 from tercet import settings
 from tercet.messages import UserError, is_main_process
@@ -79,7 +80,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         result = resolve_name(function)(options)
         for row in result if isinstance(result, Iterator) else [result]:
             if row and is_main_process():
-                print(json.dumps(row, ensure_ascii=False), flush=True)
+                tqdm.write(json.dumps(row, ensure_ascii=False))  # to stdout, clear of the progress bar
+                sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:

@@ -67,17 +67,18 @@ def test_the_served_page(base, sft_model, monkeypatch):
         one, other = (Client(address, verbose=False, analytics_enabled=False) for _ in range(2))
 
         def ask(client, text, task="Chat", template="zero-shot", model=sft_model):
-            return client.predict(text, task, template, model, 0, api_name="/chat")
+            log, _ = client.predict(text, task, template, model, 0, api_name="/chat")
+            return [turn["content"][0]["text"] for turn in log]
 
-        reply = ask(one, "say red red")
+        _, reply = ask(one, "say red red")
         assert reply in ("good cat", "bad cat")
         with pytest.raises(AppError, match="room for"):
             ask(other, "cat " * 600)
         ask(other, "cheese", "Translate English to French", "one-shot", base)
-        ask(one, "say blue")
+        assert ask(one, "<img src=x>")[:3] == ["say red red", reply, "&lt;img src=x&gt;"]
         assert sent[1:] == [
             "Translate English to French:\nsea otter => loutre de mer\ncheese =>",
-            f"User: say red red\nAssistant: {reply}<eos>\nUser: say blue\nAssistant:",
+            f"User: say red red\nAssistant: {reply}<eos>\nUser: <img src=x>\nAssistant:",
         ]
     finally:
         blocks.close()

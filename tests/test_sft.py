@@ -78,7 +78,7 @@ def same_training(first, second):
 
 def test_accumulation_changes_neither_loss_nor_gradient(base, tmp_path, monkeypatch):
     train(base, UNEVEN, tmp_path / "whole", max_steps=3)
-    monkeypatch.setattr(hardware, "micro_batch_tokens", lambda: 1)
+    monkeypatch.setattr(hardware, "micro_batch_tokens", lambda dtype: 1)
     train(base, UNEVEN, tmp_path / "split", max_steps=3)
     same_training(tmp_path / "whole", tmp_path / "split")
 

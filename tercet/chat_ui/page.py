@@ -6,42 +6,31 @@ import webbrowser
 from collections.abc import Iterator
 from functools import lru_cache
 from html import escape
-from itertools import pairwise
 from typing import Any
 
 import gradio as gr
 
 from tercet.chat_ui.choices import model_choices
-from tercet.data.records import Unusable
+from tercet.data.records import Message, Unusable, assistant, user
 from tercet.engine.models import load_policy, load_renderer
 from tercet.engine.networks import Policy
 from tercet.messages import UserError, say
 from tercet.prompting.replying import stream_reply
 from tercet.prompting.tasks import TASKS
-from tercet.prompting.templates import SHOTS
+from tercet.prompting.templates import SHOTS, Pair
 from tercet.settings import ChatSettings
 
 EXAMPLES = [
-    ["What is the capital of Italy? Put your reply in double quotes."],
-    ["Name some fruits. Give exactly 3 bullet points."],
-    ["Which planet do we live on? Use at most 2 words."],
+    "What is the capital of Italy? Put your reply in double quotes.",
+    "Name some fruits. Give exactly 3 bullet points.",
+    "Which planet do we live on? Use at most 2 words.",
 ]
 MODELS_IN_MEMORY = 3
 
 
-def _text(message: dict[str, Any]) -> str:
-    """Gradio hands content back as a list of typed parts."""
-    content = message["content"]
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-
-
-def _exchanges(history: list[dict[str, Any]]) -> list[tuple[str, str]]:
-    """A message that got no reply, after an error or a stop, is left out."""
-    return [
-        (_text(asked), _text(answered))
-        for asked, answered in pairwise(history)
-        if (asked["role"], answered["role"]) == ("user", "assistant")
-    ]
+def _shown(history: list[Pair]) -> list[Message]:
+    """Escaped, since Gradio renders HTML even without Markdown: tags would vanish, and images be fetched."""
+    return [turn for asked, answered in history for turn in (user(escape(asked)), assistant(escape(answered)))]
 
 
 def build_page(settings: ChatSettings) -> gr.Blocks:
@@ -53,22 +42,22 @@ def build_page(settings: ChatSettings) -> gr.Blocks:
         return load_policy(models[label], renderers[label], settings.precision)
 
     def respond(
-        message: str, history: list[dict[str, Any]], task: str, template: str, model: str, temperature: float
-    ) -> Iterator[str]:
+        message: str, history: list[Pair], task: str, template: str, model: str, temperature: float
+    ) -> Iterator[tuple[list[Message], list[Pair], Any]]:
         try:
             if not message.strip():
                 raise UserError("Type a message first.")
-            yield from stream_reply(
-                policy(model),
-                TASKS[task],
-                SHOTS[template],
-                _exchanges(history),
-                message,
-                settings.max_new_tokens,
-                temperature,
+            replies = stream_reply(
+                policy(model), TASKS[task], SHOTS[template], history, message, settings.max_new_tokens, temperature
             )
+            for count, reply in enumerate(replies):
+                turns = [*history, (message, reply)]
+                yield _shown(turns), turns, gr.skip() if count else ""  # a refused message stays in the box
         except (UserError, Unusable) as error:
             raise gr.Error(escape(str(error)), print_exception=False) from None
+
+    def use_example(chosen: gr.SelectData) -> str:
+        return chosen.value["text"]
 
     first = next(iter(models))
     policy(first)
@@ -80,17 +69,18 @@ def build_page(settings: ChatSettings) -> gr.Blocks:
             task = gr.Dropdown(list(TASKS), value="Chat", label="Task")
             top = max(1.5, settings.temperature)
             temperature = gr.Slider(0, top, value=settings.temperature, step=0.1, label="Temperature", min_width=200)
-        gr.ChatInterface(
-            respond,
-            # As plain text: Markdown would swallow tags, and let a reply make the browser fetch an image.
-            chatbot=gr.Chatbot(render_markdown=False, show_label=False, scale=1, min_height=320),
-            textbox=gr.Textbox(placeholder="Message", show_label=False, submit_btn=True, stop_btn=True),
-            additional_inputs=[task, template, model, temperature],
-            examples=EXAMPLES,
-            cache_examples=False,
-            api_name="chat",
-            analytics_enabled=False,
+        examples = [{"text": text} for text in EXAMPLES]
+        log = gr.Chatbot(
+            render_markdown=False, latex_delimiters=[], show_label=False, buttons=[], examples=examples, scale=1
         )
+        box = gr.Textbox(placeholder="Message", show_label=False, autofocus=True, submit_btn=True, stop_btn=True)
+        history = gr.State([])  # each visitor's own (message, reply) pairs, unescaped
+
+        inputs = [box, history, task, template, model, temperature]
+        replying = box.submit(respond, inputs, [log, history, box], api_name="chat", show_progress="hidden")
+        box.stop(None, cancels=[replying])
+        log.clear(lambda: ([], []), outputs=[log, history], cancels=[replying], api_visibility="private")
+        log.example_select(use_example, outputs=box, api_visibility="private", show_progress="hidden")
     return page.queue(max_size=32)
 
 

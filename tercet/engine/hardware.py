@@ -43,11 +43,11 @@ def tune_cpu_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
-def micro_batch_tokens() -> int:
+def micro_batch_tokens(dtype: torch.dtype) -> int:
     """Enough tokens to keep the matrix multiplies busy; more would only cost memory."""
     if torch.cuda.is_available():
         return 8192 if torch.cuda.get_device_properties(device()).total_memory > 60e9 else 2048
-    return 896
+    return 896 if dtype == torch.bfloat16 else 448
 
 
 def cache_bytes() -> int:

@@ -97,7 +97,7 @@ class Trainer:
         processes, rank = self.accelerator.num_processes, self.accelerator.process_index
         mine = examples[rank::processes]
         weight = 1 / count if mine else 0  # a process with no share still joins the gradient exchange
-        pieces = list(micro_batches(mine or examples[:1], tokens, hardware.micro_batch_tokens()))
+        pieces = list(micro_batches(mine or examples[:1], tokens, hardware.micro_batch_tokens(self.network.dtype)))
         totals: Counter[str] = Counter()
         for piece in pieces:
             with nullcontext() if piece is pieces[-1] else self.accelerator.no_sync(self.wrapped):

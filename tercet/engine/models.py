@@ -43,7 +43,8 @@ def _loading(name: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # the libraries raise many kinds, for a wrong name as for a damaged file
-        raise UserError(f"cannot load the model {name}: {explain(error)}") from error
+        where = "" if path.is_dir() else " from the hub, and no folder has that name"
+        raise UserError(f"cannot load the model {name}{where}: {explain(error)}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
 

@@ -58,7 +58,7 @@ class Network(nn.Module):
                 yield group, reply, torch.tensor([group.prompt + reply], device=self.device)
 
     def in_pieces(self, groups: Sequence[Group]) -> Iterable[list[Group]]:
-        return micro_batches(groups, lambda group: group.tokens, hardware.micro_batch_tokens())
+        return micro_batches(groups, lambda group: group.tokens, hardware.micro_batch_tokens(self.dtype))
 
     def _probe(self, states: Tensor) -> Tensor:
         return states
