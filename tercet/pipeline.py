@@ -1,6 +1,5 @@
 """A whole run: SFT, rankings, the reward model, PPO, then each model on held-out prompts."""
 
-import gc
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -97,7 +96,7 @@ def run(settings: RunSettings) -> dict[str, Any]:
     def step(name: str, work: Callable[..., Any], *arguments: Any) -> Any:
         say(f"\n== {name}")
         result = work(*arguments)
-        gc.collect()  # a model's modules refer to each other, and the next step needs their memory
+        hardware.release_memory()
         return result
 
     stages = {"sft": step("Supervised fine-tuning", sft.train, recipe.sft)}

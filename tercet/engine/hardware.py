@@ -1,6 +1,7 @@
 """The device, and the precision that is fast on it."""
 
 import ctypes
+import gc
 import os
 import platform
 import sys
@@ -41,6 +42,13 @@ def tune_cpu_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
+def release_memory() -> None:
+    """Give back what a finished piece of work held, before the next one adds to it."""
+    gc.collect()  # a model's modules refer to each other
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def micro_batch_tokens(dtype: torch.dtype) -> int:

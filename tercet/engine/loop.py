@@ -118,7 +118,9 @@ class Trainer:
         summary: dict[str, Any] = {}
         if self.accelerator.is_main_process:
             self.optimiser.state.clear()
+            hardware.release_memory()
             summary = {"steps": self.steps, "tokens": self.tokens, **figures()}
+            hardware.release_memory()
             models.save(self.network, self.settings.model, self.folder.path)
             summary |= {
                 "train_seconds": self.seconds,

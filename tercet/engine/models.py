@@ -117,6 +117,12 @@ def _weight_dtype(dtype: torch.dtype, lora_rank: int | None) -> torch.dtype:
     return torch.float32 if lora_rank == 0 else dtype
 
 
+def _for_inference(model: nn.Module, frozen_part: nn.Module, dtype: torch.dtype) -> None:
+    linear.freeze(frozen_part, dtype)
+    for parameter in model.parameters():  # while any weight is a view of the file, all of it stays in memory
+        parameter.data = parameter.data.clone()
+
+
 def load_policy(name: str, renderer: Renderer, precision: Precision, lora_rank: int | None = None) -> Policy:
     """`lora_rank` is that of the training to come, if any; `make_trainable` starts it."""
     dtype = hardware.compute_dtype(precision)
@@ -125,7 +131,7 @@ def load_policy(name: str, renderer: Renderer, precision: Precision, lora_rank: 
     renderer.stop_ids |= set(stops if isinstance(stops, list) else [stops]) & renderer.control_ids
     policy = Policy(model.requires_grad_(False), renderer, dtype)
     if lora_rank is None and policy.packs:
-        linear.freeze(model, dtype)
+        _for_inference(model, model, dtype)
     return policy
 
 
@@ -136,7 +142,7 @@ def load_scorer(name: str, renderer: Renderer, precision: Precision, lora_rank: 
     model.to(hardware.device()).score.float()
     scorer = Scorer(model.requires_grad_(False), renderer, dtype)
     if lora_rank is None and scorer.packs:
-        linear.freeze(model.base_model, dtype)
+        _for_inference(model, model.base_model, dtype)
     return scorer
 
 
