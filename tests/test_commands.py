@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -96,7 +97,7 @@ def test_shipped_recipes_parse(path):
 def test_the_starter_recipe_runs_and_then_skips_what_is_finished(base, tmp_path, capsys):
     command = ["run", "--model", base, "--out", tmp_path, "--no-chat", "--max-steps", 2, "--limit", 12]
     call(*command)
-    assert "PPO against SFT" in capsys.readouterr().out
+    assert re.search(r"PPO against SFT.*followed, no_commas: [01]", capsys.readouterr().out, re.DOTALL)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert all(
         0 <= summary["models"][name][rate] <= 1 for name in ("base", "sft", "ppo") for rate in ("followed", "correct")

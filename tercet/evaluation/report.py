@@ -36,6 +36,9 @@ def describe(summary: dict[str, Any]) -> str:
         lines.append(f"{name:<7}{followed:<22}{correct:<22}{row['stopped']:<9.2f}{row['tokens']:.1f}")
     lines += ["", "PPO against SFT, on the same prompts"]
     lines += [_verdict(rate, change) for rate, change in summary["ppo_against_sft"].items()]
+    # An average can hide a constraint that PPO gave up on.
+    before, after = (summary["models"][name]["followed_by_constraint"] for name in ("sft", "ppo"))
+    lines += [f"  followed, {kind}: {before[kind]:.2f} -> {after[kind]:.2f}" for kind in before]
     if summary["models"]["ppo"]["followed"] is None and summary["models"]["ppo"]["correct"] is None:
         lines.append("  These prompts carry no checks or answers, so only reading the replies can tell more.")
     return "\n".join(lines)
