@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from tercet.engine.attention import PackedAttention
@@ -17,8 +16,6 @@ from tercet.engine.networks import Policy
 from tercet.engine.packing import Group, pack
 
 GROWTH = 32  # positions added to the cache at a time, at the least
-# Not cuDNN: it plans anew for each shape, and every step has a new length.
-STEP_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class SlotDecoder:
@@ -54,8 +51,7 @@ class SlotDecoder:
         """Feed one token to every slot. Returns logits [slots, vocabulary]."""
         ids, positions = torch.tensor([tokens, self.lengths], device=self.policy.device)
         self.lengths = [length + 1 for length in self.lengths]
-        with sdpa_kernel(STEP_KERNELS):
-            states = self.policy.trunk(ids[:, None], positions[:, None], partial(self._step, positions, {}))
+        states = self.policy.trunk(ids[:, None], positions[:, None], partial(self._step, positions, {}))
         return self.policy.logits(states[:, 0])
 
     def keep(self, slots: list[int]) -> None:
