@@ -8,7 +8,7 @@ from typing import Any
 from tercet import ppo, reward_model, sft
 from tercet.data.loading import load
 from tercet.engine import hardware
-from tercet.engine.folders import FORMAT_VERSION, Folder, absolute, read_jsonl, write_json, write_jsonl
+from tercet.engine.folders import FORMAT_VERSION, Folder, absolute, check_is_ours, read_jsonl, write_json, write_jsonl
 from tercet.engine.models import load_renderer
 from tercet.engine.replies import load_prompts
 from tercet.evaluation import following
@@ -18,15 +18,6 @@ from tercet.recipe import Recipe, rankings_file, read_recipe
 from tercet.reward_model.labeller import label, require_checks
 from tercet.reward_model.training import Ranking
 from tercet.settings import PPOSettings, RunSettings, SampleSettings
-
-
-def _check_folder(out: Path) -> None:
-    if out.is_file():
-        raise UserError(f"--out {out} is a file, not a folder")
-    if out.is_dir() and any(out.iterdir()) and not (out / "run.json").is_file():
-        raise UserError(f"{out} holds files that are not a Tercet run; choose another --out")
-    if hardware.processes().num_processes > 1:
-        raise UserError("'tercet run' uses one process; launch the stages one by one to use several")
 
 
 def _check_later_inputs(recipe: Recipe) -> None:
@@ -86,7 +77,9 @@ def _evaluate(settings: SampleSettings, out: Path) -> list[following.Judged]:
 def run(settings: RunSettings) -> dict[str, Any]:
     """Run the steps that are not yet finished in `settings.out`, and return the run's summary."""
     recipe, out = read_recipe(settings), Path(settings.out)
-    _check_folder(out)
+    check_is_ours(out, "run.json")
+    if hardware.processes().num_processes > 1:
+        raise UserError("'tercet run' uses one process; launch the stages one by one to use several")
     with quiet():
         _check_later_inputs(recipe)
     Folder(recipe.sft.out, recipe.sft)  # refuses a changed recipe before anything is written

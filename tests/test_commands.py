@@ -70,6 +70,7 @@ def test_nothing_is_overwritten(base, tmp_path, capsys):
     data = write_rows(tmp_path / "rows.jsonl", [{"instruction": "a", "response": "b"}])
     command = ["sft", "--model", base, "--data", data, "--out"]
     assert "did not write" in refusal(capsys, *command, base)
+    assert "did not write" in refusal(capsys, "run", "--model", base, "--no-chat", "--out", base)
     call(*command, tmp_path / "out")
     assert "another seed" in refusal(capsys, *command, tmp_path / "out", "--seed", 1)
     write_rows(tmp_path / "rows.jsonl", [{"instruction": "a", "response": "c"}])

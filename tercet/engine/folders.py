@@ -58,6 +58,14 @@ def _identity(location: str) -> str:
     return location
 
 
+def check_is_ours(out: Path, marker: str) -> None:
+    """Refuse an --out that is a file, or that holds files but not the one that this command writes first."""
+    if out.is_file():
+        raise UserError(f"--out {out} is a file, not a folder")
+    if is_main_process() and out.is_dir() and any(out.iterdir()) and not (out / marker).is_file():
+        raise UserError(f"{out} holds files that this command did not write; choose another --out")
+
+
 class Folder:
     def __init__(self, out: str | Path, settings: Any):
         """Refuses a folder that holds anything but this very stage, finished or not."""
@@ -71,12 +79,9 @@ class Folder:
         recipe = {name: value for name, value in values.items() if name != "out"} | inputs
         digests = {name: hashlib.sha256(repr(value).encode()).hexdigest()[:16] for name, value in recipe.items()}
         self.record = {"format_version": FORMAT_VERSION, "settings": values, "identity": digests}
-        if self.path.is_file():
-            raise UserError(f"--out {out} is a file, not a folder")
+        check_is_ours(self.path, "settings.json")
         if (self.path / "settings.json").is_file():
             self._check_same(read_json(self.path / "settings.json"), digests)
-        elif is_main_process() and self.path.is_dir() and any(self.path.iterdir()):
-            raise UserError(f"{out} holds files that Tercet did not write; choose another --out")
 
     def _check_same(self, earlier: Any, digests: dict[str, str]) -> None:
         if not isinstance(earlier, dict) or "identity" not in earlier:
