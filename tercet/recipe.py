@@ -13,6 +13,7 @@ from tercet.settings import (
     Settings,
     SFTSettings,
     build,
+    named_values,
     read_yaml,
 )
 
@@ -44,9 +45,7 @@ def read_recipe(run: RunSettings) -> Recipe:
     sft, reward_model, ppo = (str(Path(run.out, name)) for name in ("sft", "reward_model", "ppo"))
 
     def section(name: str, kind: type[Settings], defaults: dict[str, Any], **fixed: Any) -> Settings:
-        own = recipe.get(name) or {}
-        if not isinstance(own, dict):
-            raise UserError(f"{path}: {name} should hold 'name: value' lines")
+        own = named_values(recipe.get(name) or {}, f"{path}: {name}")
         if clash := sorted(own.keys() & fixed.keys()):
             raise UserError(f"{path}: {name}.{clash[0]} is set by the run itself")
         shared = [key for key in SHARED if hasattr(kind, key)]

@@ -205,9 +205,8 @@ Settings = TypeVar("Settings")
 
 
 def build(kind: type[Settings], values: dict[str, Any], where: str = "") -> Settings:
-    """Settings from flags or YAML, where names may be spelled with - or _."""
     try:
-        return kind(**{str(name).replace("-", "_"): value for name, value in values.items()})
+        return kind(**values)
     except ValidationError as error:
         cause = explain(error)
         if not where and error.errors()[0]["loc"]:
@@ -224,6 +223,11 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    return named_values(values, str(path))
+
+
+def named_values(values: Any, where: str) -> dict[str, Any]:
+    """A YAML mapping, whose names may be spelled with - or _."""
     if not isinstance(values, dict):
-        raise UserError(f"{path} should hold 'name: value' lines")
+        raise UserError(f"{where} should hold 'name: value' lines")
     return {str(name).replace("-", "_"): value for name, value in values.items()}

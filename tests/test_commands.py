@@ -146,3 +146,9 @@ def test_a_recipe_without_checks_reports_no_made_up_rates(own_recipe, tmp_path, 
 def test_a_mistake_in_a_later_stage_is_found_before_any_training(own_recipe, tmp_path, capsys, sections, cause):
     assert cause in refusal(capsys, "run", own_recipe(**sections), "--out", tmp_path / "out", "--no-chat")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_flag_beats_a_recipe_however_its_names_are_spelled(own_recipe):
+    path = own_recipe(ppo={"data": "starter", "max-steps": 5})
+    assert read_recipe(RunSettings(recipe=path)).ppo.max_steps == 5
+    assert read_recipe(RunSettings(recipe=path, max_steps=7)).ppo.max_steps == 7
