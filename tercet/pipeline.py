@@ -11,9 +11,9 @@ from tercet.engine import hardware
 from tercet.engine.folders import FORMAT_VERSION, Folder, absolute, check_is_ours, read_jsonl, write_json, write_jsonl
 from tercet.engine.models import load_renderer
 from tercet.engine.replies import load_prompts
+from tercet.engine.rewards import load_reward
 from tercet.evaluation import following
 from tercet.messages import UserError, quiet, say
-from tercet.ppo.rewards import load_reward
 from tercet.recipe import Recipe, rankings_file, read_recipe
 from tercet.reward_model.labeller import label, require_checks
 from tercet.reward_model.training import Ranking

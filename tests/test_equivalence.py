@@ -24,7 +24,7 @@ def random_group(prompt, replies, seed):
 
 # Short groups that share a call, a lone sequence, and a group long enough to be split by reply.
 GROUPS = [random_group(2, [3, 1, 8], 0), random_group(9, [4], 1), random_group(60, [110, 2, 90], 2)]
-GROUPS += [random_group(1, [2, 2], 3), Group([5, 6, 7], [[8, 9], [10], [8, 9]])]
+GROUPS += [random_group(1, [2, 2], 3), Group([5, 6, 7], [[8, 9], [10], [8, 9]]), Group([5, 6, 11], [[12, 13]])]
 
 
 @pytest.fixture(scope="module", params=[*PACKED, *PLAIN])
@@ -109,7 +109,7 @@ def test_greedy_replies_equal_generate(folder, tmp_path, merged):
     models.save(policy, folder, tmp_path)
     plain = plain_model(tmp_path)
     prompts = [group.prompt for group in GROUPS] + [GROUPS[1].prompt]
-    requests = [Request(prompt, limit, 0) for prompt, limit in zip(prompts, [40, 3, 12, 1, 7, 9], strict=True)]
+    requests = [Request(prompt, limit, 0) for prompt, limit in zip(prompts, [40, 3, 12, 1, 7, 5, 9], strict=True)]
     with policy.frozen() if merged else torch.no_grad():
         sampler = Sampler(policy)
         sampler.slots = 3  # so that slots are freed, moved and filled again
@@ -171,16 +171,44 @@ def test_the_layout_for_the_gpu_kernel_equals_the_blocks(monkeypatch, window):
         return torch.cat(results)
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
-    packed = pack(GROUPS, torch.device("cpu"))
+    row, _ = pack(GROUPS)
+    attention = PackedAttention(row, torch.device("cpu"))
     torch.manual_seed(0)
-    inputs = [*(torch.randn(1, heads, len(packed.ids), 8) for heads in (4, 2, 2)), 0.3, window]
-    close(PackedAttention(packed)._flash(*inputs), PackedAttention(packed)(0, *inputs))
+    inputs = [*(torch.randn(1, heads, len(row.ids), 8) for heads in (4, 2, 2)), 0.3, window]
+    close(attention._flash(*inputs), attention(0, *inputs))
 
 
-def test_a_prompt_is_computed_once_and_nothing_is_padded():
-    packed = pack([Group([1, 2, 3], [[4], [5, 6], [4]]), Group([7], [[8]])], torch.device("cpu"))
-    assert packed.ids.tolist() == [1, 2, 3, 4, 5, 6, 7, 8]
-    assert packed.positions.tolist() == [0, 1, 2, 3, 3, 4, 0, 1]
+def test_a_shared_beginning_is_computed_once_and_nothing_is_padded():
+    row, _ = pack([Group([1, 2, 3], [[4], [5, 6], [4], [5, 7]]), Group([8], [[9]]), Group([1, 2, 10], [[11]])])
+    assert row.ids == [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]
+    assert row.positions == [0, 1, 2, 3, 3, 4, 4, 0, 1, 2, 3]
+
+
+# Few distinct runs of tokens, so that sequences share beginnings of every length.
+overlapping = st.lists(st.sampled_from([[5], [6], [7, 8, 9], [10] * 40]), min_size=1, max_size=4).map(
+    lambda runs: [token for run in runs for token in run]
+)
+
+
+@given(st.lists(st.builds(Group, overlapping, st.lists(overlapping, min_size=1, max_size=3)), min_size=1, max_size=4))
+def test_sequences_that_share_beginnings_equal_each_alone(windowed, groups):
+    policy, plain = windowed
+    with torch.no_grad():
+        close(policy(groups).log_probs, plain_log_probs(plain, groups))
+
+
+@given(st.lists(st.lists(overlapping, min_size=1, max_size=4), min_size=2, max_size=3))
+def test_remembered_beginnings_give_the_plain_logits(windowed, rounds):
+    policy, plain = windowed
+    decoder = Sampler(policy).decoder
+    with torch.no_grad():
+        for prompts in rounds:
+            first, second = decoder.start(prompts), decoder.advance([5] * len(prompts))
+            for slot, prompt in enumerate(prompts):
+                expected = plain(torch.tensor([[*prompt, 5]], device=plain.device)).logits[0, -2:]
+                close(torch.stack([first[slot], second[slot]]), expected)
+                decoder.remember(slot)
+            decoder.keep([])
 
 
 @given(st.lists(st.integers(1, 50)), st.integers(1, 80))

@@ -16,8 +16,8 @@ from tiny import CHATML, chat, close, make_model, make_tokenizer, plain_model, w
 from tercet.data.records import Prompt
 from tercet.engine import models
 from tercet.engine.networks import Scorer
+from tercet.engine.rewards import load_reward
 from tercet.messages import UserError
-from tercet.ppo.rewards import load_reward
 from tercet.reward_model import score, train
 from tercet.reward_model.loss import pair_accuracy, ranking_loss
 from tercet.settings import RewardModelSettings, ScoreSettings
@@ -64,8 +64,8 @@ def test_a_ranking_of_twelve_is_one_pass_with_its_prompt_once(base, tmp_path, mo
     monkeypatch.setattr(Scorer, "trunk", lambda self, ids, *rest: fed.append(ids.numel()) or trunk(self, ids, *rest))
     row = {"prompt": "cat " * 50, "responses": [f"a {n}" for n in range(12)], "ranks": [n // 2 for n in range(12)]}
     summary = fit(base, [row], tmp_path / "out", max_steps=1)
-    assert fed[1:] == [summary["tokens"]]  # the first pass is the trial at loading
-    assert summary["tokens"] < 130
+    _, trained = fed  # the first pass is the trial at loading
+    assert 50 < trained <= summary["tokens"] < 130
 
 
 @pytest.mark.parametrize("template", [None, CHATML, CHATML.replace("<|im_end|>\n", "<eos>")])

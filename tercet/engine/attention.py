@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from tercet.engine.packing import Packed, Segment
+from tercet.engine.packing import Row, Segment
 
 IMPLEMENTATION = "tercet"
-BLOCK_TOKENS = 80  # short sequences share a masked call up to this size, since a call has a fixed cost
-FAMILY_TOKENS = 256  # past this, one call for a prompt and all its replies would mostly compute masked scores
+CALL_COST = 4096  # in attention scores: segments share a masked call if that wastes no more than this
 
 
 class Attend(Protocol):
@@ -47,16 +46,19 @@ class Block:
     """Neighbouring segments that one attention call serves."""
 
     segments: list[Segment]
-    prompt_block: int | None = None  # for a long reply on its own: the block that is its prompt
+    queries: int
+    keys: set[int]
 
     @property
-    def length(self) -> int:
-        return sum(segment.length for segment in self.segments)
+    def scores(self) -> int:
+        return self.queries * len(self.keys)
 
 
 class PackedAttention:
-    def __init__(self, packed: Packed):
-        self.packed = packed
+    """Queries are the row's fed tokens. Keys and values are all of its tokens, the known ones first."""
+
+    def __init__(self, row: Row, device: torch.device):
+        self.row, self.device = row, device
         self._masks: dict[int | None, list[Tensor | None]] = {}
 
     def __call__(
@@ -66,15 +68,11 @@ class PackedAttention:
             return self._flash(query.to(value.dtype), key.to(value.dtype), value, scale, window)
         if window not in self._masks:
             self._masks[window] = [self._mask(block, window) for block in self._blocks]
-        lengths = [block.length for block in self._blocks]
         # On a CPU, attention's backward pass is much faster in fp32.
-        queries, keys, values = (tensor.float().split(lengths, dim=2) for tensor in (query, key, value))
+        queries = query.float().split([block.queries for block in self._blocks], dim=2)
         results = []
         with torch.autocast(query.device.type, enabled=False):
-            for block, mask, q, k, v in zip(self._blocks, self._masks[window], queries, keys, values, strict=True):
-                if block.prompt_block is not None:
-                    k = torch.cat([keys[block.prompt_block], k], dim=2)
-                    v = torch.cat([values[block.prompt_block], v], dim=2)
+            for q, k, v, mask in zip(queries, self._seen(key), self._seen(value), self._masks[window], strict=True):
                 result = scaled_dot_product_attention(
                     q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
                 )
@@ -83,38 +81,41 @@ class PackedAttention:
 
     @cached_property
     def _blocks(self) -> list[Block]:
-        families: list[Block] = []  # each a prompt with its replies
-        for segment in self.packed.segments:
-            if segment.prompt is None:
-                families.append(Block([]))
-            families[-1].segments.append(segment)
         blocks: list[Block] = []
-        has_room = False
-        for family in families:
-            if family.length > FAMILY_TOKENS:
-                prompt, *replies = family.segments
-                blocks += [Block([prompt]), *(Block([reply], len(blocks)) for reply in replies)]
-            elif has_room and blocks[-1].length + family.length <= BLOCK_TOKENS:
-                blocks[-1].segments += family.segments
-            else:
-                blocks.append(family)
-            has_room = family.length <= FAMILY_TOKENS
+        for segment in self.row.segments:
+            block = Block([segment], segment.length, {*segment.before, *segment.places})
+            if blocks:
+                last = blocks[-1]
+                both = Block([*last.segments, segment], last.queries + block.queries, last.keys | block.keys)
+                if both.scores - last.scores - block.scores <= CALL_COST:
+                    blocks[-1] = both
+                    continue
+            blocks.append(block)
         return blocks
+
+    @cached_property
+    def _key_places(self) -> Tensor | None:
+        """Each block's keys, block after block; None where that is the row as it stands."""
+        places = [place for block in self._blocks for place in sorted(block.keys)]
+        return None if places == list(range(len(self.row.ids))) else torch.tensor(places, device=self.device)
+
+    def _seen(self, keys: Tensor) -> tuple[Tensor, ...]:
+        keys = keys.float()
+        if self._key_places is not None:
+            keys = keys.transpose(1, 2).index_select(1, self._key_places).transpose(1, 2)
+        return keys.split([len(block.keys) for block in self._blocks], dim=2)
 
     def _mask(self, block: Block, window: int | None) -> Tensor | None:
         """[queries, keys], added to the scores; None where plain causal attention is right."""
-        seen = block.segments
-        if block.prompt_block is not None:
-            seen = self._blocks[block.prompt_block].segments + seen
-        if len(seen) == 1 and (not window or block.length <= window):
+        if len(block.segments) == 1 and not block.segments[0].before and block.queries <= (window or block.queries):
             return None
-        rows = [(place, part.start, (part.prompt or part).start) for part in seen for place in part.places]
-        place, segment, prompt = torch.tensor(rows, device=self.packed.ids.device).T
-        position = self.packed.positions[place]
-        asks = slice(-block.length, None)
-        distance = position[asks, None] - position
-        visible = (distance >= 0) & ((segment[asks, None] == segment) | (prompt[asks, None] == segment))
-        return torch.where(visible & (distance < window) if window else visible, 0.0, -torch.inf)
+        keys = sorted(block.keys)
+        on_path = [[place in path for place in keys] for path in ({*s.before, *s.places} for s in block.segments)]
+        visible = torch.tensor(on_path).repeat_interleave(torch.tensor([s.length for s in block.segments]), dim=0)
+        positions = torch.tensor([self.row.positions[place] for place in keys])
+        distance = positions[-block.queries :, None] - positions
+        visible &= (distance >= 0) & (distance < (window or len(keys)))
+        return torch.where(visible, 0.0, -torch.inf).to(self.device)
 
     @cached_property
     def _has_flash(self) -> bool:
@@ -123,16 +124,15 @@ class PackedAttention:
     @cached_property
     def _flash_layout(self) -> tuple[Tensor, tuple[Tensor, Tensor, int, int]]:
         """The keys that each segment sees, in a row; and where each segment's queries and keys begin."""
-        segments = self.packed.segments
-        seen = [[*(part.prompt.places if part.prompt else ()), *part.places] for part in segments]
+        segments, device = self.row.segments, self.device
+        seen = [[*part.before, *part.places] for part in segments]
         asks, sees = [part.length for part in segments], [len(places) for places in seen]
-        device = self.packed.ids.device
         starts = torch.tensor([[0, *accumulate(asks)], [0, *accumulate(sees)]], device=device).int()
         places = torch.tensor([place for part in seen for place in part], device=device)
         return places, (starts[0], starts[1], max(asks), max(sees))
 
     def _flash(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        """One kernel for the row. Its causal mask lines up at the last key, so a reply sees its whole prompt."""
+        """One kernel for the row. Its causal mask lines up at the last key, so a segment sees all before it."""
         from torch.nn.attention.varlen import varlen_attn
 
         places, layout = self._flash_layout

@@ -58,9 +58,9 @@ def micro_batch_tokens(dtype: torch.dtype) -> int:
     return 896 if dtype == torch.bfloat16 else 448
 
 
-def cache_bytes() -> int:
-    """The memory that the sampler may spend on keys and values."""
-    return torch.cuda.mem_get_info(device())[0] // 4 if torch.cuda.is_available() else 2**29
+def cache_bytes(weights: int) -> int:
+    """The memory that the sampler may spend on keys and values, for a model with about that many weights."""
+    return torch.cuda.mem_get_info(device())[0] // 4 if torch.cuda.is_available() else max(2**29, weights)
 
 
 def peak_memory_gb() -> float:

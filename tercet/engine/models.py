@@ -26,7 +26,7 @@ UNSTATED_CONTEXT = 2**16  # recurrent models state no limit
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
     """Keep transformers' reports off the screen (missing weights are checked here), and its errors short."""
     path = Path(name)
     if not path.is_dir() and (path.exists() or path.is_absolute() or name[0] == "." or len(path.parts) > 2):
@@ -55,17 +55,20 @@ def _base_of(name: str) -> str:
     return peft.PeftConfig.from_pretrained(name).base_model_name_or_path if adapter else name
 
 
-def load_renderer(name: str, max_length: int | None = None) -> Renderer:
-    with _loading(name):
+def load_renderer(name: str, max_length: int | None = None, may_encode: bool = False) -> Renderer:
+    """`may_encode` allows an encoder-decoder, which Tercet can prompt but not train."""
+    with loading(name):
         config = transformers.AutoConfig.from_pretrained(_base_of(name))
-        if config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        has_encoder = config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        if has_encoder and not (may_encode and config.is_encoder_decoder):
             raise UserError(f"{name} is a {config.model_type} model; Tercet needs a decoder-only model")
         has_own = not Path(name).is_dir() or any(Path(name).glob("tokenizer*"))
         tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_own else _base_of(name))
         if tokenizer.eos_token is None or not tokenizer.encode("a", add_special_tokens=False):
             raise UserError(f"{name} has no tokenizer with an end-of-text token")
-        context = getattr(config.get_text_config(), "max_position_embeddings", None) or UNSTATED_CONTEXT
-        return Renderer(tokenizer, min(context, max_length or context))
+        unstated = min(tokenizer.model_max_length, UNSTATED_CONTEXT) if has_encoder else UNSTATED_CONTEXT
+        context = getattr(config.get_text_config(), "max_position_embeddings", None) or unstated
+        return Renderer(tokenizer, min(context, max_length or context), has_encoder=has_encoder)
 
 
 def _classifier_class(config: Any) -> Any:
@@ -79,7 +82,7 @@ def _classifier_class(config: Any) -> Any:
 
 
 def _read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = False) -> Any:
-    with _loading(name):
+    with loading(name):
         base = _base_of(name)
         if base != name:  # merged, so that switching off a later adapter gives this model, not its base
             is_scorer = peft.PeftConfig.from_pretrained(name).task_type == "SEQ_CLS"
@@ -96,7 +99,8 @@ def _read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = 
             raise UserError(f"{name} is a reward model or classifier, not a language model")
         if scorer:
             config.num_labels = 1
-        loader = _classifier_class(config) if scorer else transformers.AutoModelForCausalLM
+        writer = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        loader = _classifier_class(config) if scorer else writer
         # transformers 5.17 silently leaves out the cap with its default attention.
         attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
         model, report = loader.from_pretrained(

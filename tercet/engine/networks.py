@@ -30,8 +30,8 @@ class Network(nn.Module):
         self.dtype = dtype
         self.device = model.device
         self.adapter: Any = None  # peft's view of the model, once it has LoRA layers
-        self.packs = self._try_packing()
-        if not self.packs:
+        self.packs = not renderer.has_encoder and self._try_packing()
+        if not self.packs and not renderer.has_encoder:
             say(f"this {model.config.model_type} model cannot be packed; it takes the plain, slower path")
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -48,8 +48,9 @@ class Network(nn.Module):
 
     def packed_states(self, groups: Sequence[Group]) -> tuple[Tensor, list[list[int]]]:
         """Hidden states [tokens, width], and each reply's path through them."""
-        packed = pack(groups, self.device)
-        return self.trunk(packed.ids[None], packed.positions[None], PackedAttention(packed))[0], packed.paths
+        row, paths = pack(groups)
+        ids, positions = row.inputs(self.device)
+        return self.trunk(ids, positions, PackedAttention(row, self.device))[0], paths
 
     def sequences(self, groups: Sequence[Group]) -> Iterator[tuple[Group, list[int], Tensor]]:
         """For the plain path: each reply after its prompt, as ids [1, tokens]."""

@@ -1,4 +1,4 @@
-"""The packed batch: many sequences in one row, with no padding, and each prompt once for all its replies."""
+"""The packed batch: many sequences in one row, with no padding, and each shared beginning once."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 Item = TypeVar("Item")
+LEAST_SHARED = 1 / 32  # sharing less of a sequence saves less than plain causal attention, which needs no mask
 
 
 @dataclass
@@ -33,51 +34,69 @@ class Group:
 
 @dataclass
 class Segment:
-    """A stretch of the row. Its tokens see the earlier ones in it, and all of its prompt's."""
+    """A stretch of the row. Its tokens see the earlier ones in it, and the places `before`."""
 
     start: int
     length: int
-    prompt: "Segment | None" = None
+    before: list[int]
 
     @property
     def places(self) -> range:
         return range(self.start, self.start + self.length)
 
 
-@dataclass
-class Packed:
-    ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]; every reply counts on from the end of its prompt
-    segments: list[Segment]
-    # For each reply: the row places of its prompt's last token, then of its own tokens.
-    # So paths[r][t] predicts the reply's token t, and paths[r][-1] has seen all of it.
-    paths: list[list[int]]
+class Row:
+    """Sequences as a tree of tokens, laid out in one row: a beginning that they share is there once."""
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+        self.positions: list[int] = []
+        self.segments: list[Segment] = []
+        self.known = 0  # leading places whose keys and values come from a cache, so that they are not fed
+        self._next: dict[tuple[int, int], int] = {}  # (place, token): the place of that token after that place
+
+    def add(self, tokens: list[int]) -> list[int]:
+        """Returns the sequence's path: the place of each of its tokens."""
+        path: list[int] = []
+        place: int | None = -1
+        for token in tokens:
+            if (place := self._next.get((path[-1] if path else -1, token))) is None:
+                break
+            path.append(place)
+        if len(path) < LEAST_SHARED * len(tokens):
+            path = []
+        if place is not None and place < self.known:  # the last token's state is wanted, and no cache holds that
+            path.pop()
+        if new := tokens[len(path) :]:
+            segment = Segment(len(self.ids), len(new), path)
+            parents = [path[-1] if path else -1, *segment.places[:-1]]
+            self._next.update(zip(zip(parents, new, strict=True), segment.places, strict=True))
+            self.ids += new
+            self.positions += range(len(path), len(tokens))
+            self.segments.append(segment)
+            return [*path, *segment.places]
+        return path
+
+    def mark_known(self) -> None:
+        self.known, self.segments = len(self.ids), []
+
+    def inputs(self, device: torch.device) -> Tensor:
+        """[2, 1, tokens]: the ids and positions to feed."""
+        return torch.tensor([[self.ids[self.known :]], [self.positions[self.known :]]], device=device)
 
 
-def pack(groups: Sequence[Group], device: torch.device) -> Packed:
-    ids: list[int] = []
-    positions: list[int] = []
-    segments: list[Segment] = []
-    paths = []
+def pack(groups: Sequence[Group]) -> tuple[Row, list[list[int]]]:
+    """The row; and for each reply, the places of its prompt's last token and then of its own tokens.
 
-    def append(tokens: list[int], prompt: Segment | None = None) -> Segment:
-        segment = Segment(len(ids), len(tokens), prompt)
-        first = prompt.length if prompt else 0
-        ids.extend(tokens)
-        positions.extend(range(first, first + len(tokens)))
-        if tokens:
-            segments.append(segment)
-        return segment
+    So paths[r][t] predicts the reply's token t, and paths[r][-1] has seen all of it.
+    """
+    row = Row()
+    return row, [row.add(group.prompt + reply)[len(group.prompt) - 1 :] for group in groups for reply in group.replies]
 
-    for group in groups:
-        if len(group.replies) == 1:  # nothing to share, so one causal stretch serves
-            whole = append(group.prompt + group.replies[0])
-            paths.append(list(whole.places[len(group.prompt) - 1 :]))
-            continue
-        prompt = append(group.prompt)
-        distinct = {reply: append(list(reply), prompt) for reply in dict.fromkeys(map(tuple, group.replies))}
-        paths += [[prompt.places[-1], *distinct[tuple(reply)].places] for reply in group.replies]
-    return Packed(torch.tensor(ids, device=device), torch.tensor(positions, device=device), segments, paths)
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 def micro_batches(items: Sequence[Item], tokens: Callable[[Item], int], budget: int) -> Iterator[list[Item]]:

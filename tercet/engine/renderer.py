@@ -22,8 +22,11 @@ BREAK = "\ufdd0"
 
 
 class Renderer:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, context: int, stop_ids: Iterable[int] = ()):
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, context: int, stop_ids: Iterable[int] = (), has_encoder: bool = False
+    ):
         self.tokenizer = tokenizer
+        self.has_encoder = has_encoder  # the prompt goes to an encoder, as in T5
         self.context = context  # the most tokens in a prompt and its reply
         self.is_base = not tokenizer.chat_template
         self._start = [i for i in tokenizer.encode("a")[:1] if i == tokenizer.bos_token_id]
@@ -50,8 +53,12 @@ class Renderer:
         """Plain text to be continued, with no template."""
         return self._start + self._encode(self._escape(text))
 
-    def ids_of(self, prompt: Prompt) -> list[int]:
-        return self.text_ids(str(prompt.prompt)) if prompt.raw else self.prompt_ids(prompt.conversation())
+    def ids_of(self, prompt: Prompt, opening: str = "") -> list[int]:
+        """`opening` is the start of the reply, written for the model."""
+        ids = self.text_ids(str(prompt.prompt)) if prompt.raw else self.prompt_ids(prompt.conversation())
+        if opening:
+            ids += self._continue((" " if prompt.raw else self._lead) + self._escape(opening))
+        return [*ids, self.tokenizer.eos_token_id] if self.has_encoder else ids
 
     def exchange(self, messages: list[Message], replies: list[str]) -> Group:
         """A prompt and its replies, each closed as the template closes it: what a reward model reads."""

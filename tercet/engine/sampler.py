@@ -4,7 +4,7 @@ It never reads the checkpoint's generation settings: a filter there would make P
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from random import Random
 
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from tercet.engine import hardware
-from tercet.engine.decoding import PlainDecoder, SlotDecoder
+from tercet.engine.decoding import Decoder, SlotDecoder
 from tercet.engine.networks import Policy
+from tercet.engine.plain_decoding import EncoderDecoder, PlainDecoder
 
 CPU_SLOTS = 128
 GPU_SLOTS = 512
@@ -25,6 +26,9 @@ class Request:
     max_new_tokens: int
     temperature: float = 1.0  # 0 is greedy
     seed: int | str = 0
+    top_p: float = 1.0  # draw only from the likeliest tokens that together have this probability
+    until: Callable[[list[int]], bool] | None = None  # ends the reply early, when true of its tokens
+    remember: bool = False  # keep its keys and values, for a later prompt that continues it
     tokens: list[int] = field(default_factory=list)  # the reply so far, with its stop token once it has one
     stopped: bool = False  # the model ended the reply itself
     done: bool = False
@@ -33,13 +37,23 @@ class Request:
         self.random = Random(self.seed)
 
 
+def nucleus(probabilities: Tensor, top_p: float) -> Tensor:
+    ordered = probabilities.sort(descending=True).values
+    least = ordered[(ordered.cumsum(dim=0) < top_p).sum().clamp(max=len(ordered) - 1)]
+    return probabilities * (probabilities >= least)
+
+
 def choose(logits: Tensor, requests: list[Request]) -> list[int]:
     """A token for each row. Each request draws its own number, so its reply ignores the rest of the batch."""
     if not any(request.temperature for request in requests):
         return logits.float().max(dim=-1).indices.tolist()
     drawn = [(request.temperature, 1 - request.random.random()) for request in requests]
     temperature, draw = torch.tensor(drawn, device=logits.device).split(1, dim=1)
-    cumulative = (logits / temperature.clamp(min=1e-6)).softmax(dim=-1).cumsum_(dim=-1)
+    probabilities = (logits / temperature.clamp(min=1e-6)).softmax(dim=-1)
+    for row, request in enumerate(requests):
+        if request.top_p < 1:
+            probabilities[row] = nucleus(probabilities[row], request.top_p)
+    cumulative = probabilities.cumsum_(dim=-1)
     tokens = torch.searchsorted(cumulative, draw * cumulative[:, -1:])[:, 0]
     if not all(request.temperature for request in requests):
         tokens = torch.where(temperature[:, 0] > 0, tokens, logits.argmax(dim=-1))
@@ -49,20 +63,27 @@ def choose(logits: Tensor, requests: list[Request]) -> list[int]:
 class Sampler:
     def __init__(self, policy: Policy):
         self.policy = policy
-        self.decoder = SlotDecoder(policy) if policy.packs else PlainDecoder(policy)
         self.waiting: deque[Request] = deque()
         self.live: list[Request] = []  # in slot order
         self.slots = (GPU_SLOTS if policy.device.type == "cuda" else CPU_SLOTS) if policy.packs else 8
+        if policy.renderer.has_encoder:
+            self.slots = 32
         config = policy.model.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)
         width = (getattr(config, "num_key_value_heads", None) or heads) * config.hidden_size // heads
-        self.cache_tokens = hardware.cache_bytes() // (2 * config.num_hidden_layers * width * policy.dtype.itemsize)
+        budget = hardware.cache_bytes(weights=12 * config.num_hidden_layers * config.hidden_size**2)
+        self.cache_tokens = budget // (2 * config.num_hidden_layers * width * policy.dtype.itemsize)
+        self.decoder = self._new_decoder()
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 
     def cancel(self, request: Request) -> None:
         request.done = True
+
+    def reset(self) -> None:
+        """Forget every request, as after a step that raised."""
+        self.waiting, self.live, self.decoder = deque(), [], self._new_decoder()
 
     @torch.inference_mode()
     def step(self) -> list[Request]:
@@ -77,11 +98,15 @@ class Sampler:
             else:
                 logits = self.decoder.advance([request.tokens[-1] for request in self.live])
         self.live += new
+        if new and self.waiting:  # the next prompts often begin as this one does
+            self.decoder.remember(len(self.live) - 1)
         extended = new or list(self.live)
         for request, token in zip(extended, choose(logits, extended), strict=True):
             request.tokens.append(token)
             request.stopped = token in self.policy.renderer.stop_ids
-            request.done |= request.stopped or len(request.tokens) >= request.max_new_tokens
+            is_full = len(request.tokens) >= request.max_new_tokens
+            if request.stopped or is_full or (request.until and request.until(request.tokens)):
+                request.done = True
         return extended
 
     def complete(self, requests: Iterable[Request]) -> Iterator[Request]:
@@ -98,17 +123,29 @@ class Sampler:
             while pending and pending[0].done:
                 yield pending.popleft()
 
+    def _new_decoder(self) -> Decoder:
+        if self.policy.packs:
+            return SlotDecoder(self.policy, remembered_tokens=self.cache_tokens)
+        return EncoderDecoder(self.policy) if self.policy.renderer.has_encoder else PlainDecoder(self.policy)
+
     def _drop_finished(self) -> None:
-        going = [slot for slot, request in enumerate(self.live) if not request.done]
+        done = [request.done for request in self.live]  # read once, since another thread may cancel
+        going = [slot for slot, is_done in enumerate(done) if not is_done]
         if len(going) < len(self.live):
+            for slot, request in enumerate(self.live):
+                if done[slot] and request.remember:
+                    self.decoder.remember(slot)
             # The last slots fill the gaps, so few rows of the cache move.
             last = [slot for slot in going if slot >= len(going)]
-            order = [last.pop() if self.live[slot].done else slot for slot in range(len(going))]
+            order = [last.pop() if done[slot] else slot for slot in range(len(going))]
             self.decoder.keep(order)
             self.live = [self.live[slot] for slot in order]
 
     def _admit(self) -> list[Request]:
-        self.waiting = deque(request for request in self.waiting if not request.done)
+        while self.waiting and self.waiting[0].done:
+            self.waiting.popleft()
+        if self.live and self.policy.renderer.has_encoder:
+            return []
         longest = max((len(request.prompt) + request.max_new_tokens for request in self.live), default=0)
         count = 0
         for request in self.waiting:
@@ -119,4 +156,5 @@ class Sampler:
             count += 1
         if count < min(len(self.waiting), len(self.live) // 3):  # a prefill is worth a pass only for several
             return []
-        return [self.waiting.popleft() for _ in range(count)]
+        admitted = [self.waiting.popleft() for _ in range(count)]
+        return admitted[:1] + [request for request in admitted[1:] if not request.done]

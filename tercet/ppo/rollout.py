@@ -14,9 +14,9 @@ from tercet.engine.loop import Metrics
 from tercet.engine.networks import Policy
 from tercet.engine.packing import Group
 from tercet.engine.replies import RenderedPrompt
+from tercet.engine.rewards import Reward
 from tercet.engine.sampler import Request, Sampler
 from tercet.ppo import losses
-from tercet.ppo.rewards import Reward
 from tercet.settings import PPOSettings
 
 

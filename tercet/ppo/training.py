@@ -19,10 +19,10 @@ from tercet.engine.loop import Batches, Metrics, Trainer
 from tercet.engine.models import load_policy, load_renderer, make_trainable
 from tercet.engine.networks import Policy
 from tercet.engine.replies import load_prompts
+from tercet.engine.rewards import load_reward
 from tercet.messages import UserError
 from tercet.ppo import losses
 from tercet.ppo.health import Health
-from tercet.ppo.rewards import load_reward
 from tercet.ppo.rollout import Experience, Explorer, assign_credit
 from tercet.settings import PPOSettings
 
