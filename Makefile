@@ -2,14 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: run test lint
+.PHONY: run test lint browser
 
 # Pass flags with ARGS, as in: make run ARGS="--no-chat --seed 1"
 run: $(VENV)/installed
 	$(BIN)/tercet run $(ARGS)
 
-test: $(VENV)/installed-dev
+test: $(VENV)/installed-dev browser
 	$(BIN)/python -m pytest $(ARGS)
+
+# Installs Chromium where that needs no password. Without it the browser tests are skipped, and say so.
+browser:
+	@if ! command -v chromium >/dev/null && command -v apt-get >/dev/null && [ "$$(id -u)" = 0 ]; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium; \
+	fi
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

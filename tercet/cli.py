@@ -23,6 +23,8 @@ COMMANDS: dict[str, tuple[Any, str]] = {
     "ppo": (settings.PPOSettings, "tercet.ppo:train"),
     "sample": (settings.SampleSettings, "tercet.engine.replies:sample"),
     "score": (settings.ScoreSettings, "tercet.reward_model:score"),
+    "ask": (settings.AskSettings, "tercet.prompting:ask"),
+    "compare": (settings.CompareSettings, "tercet.cli:_compare"),
     "chat": (settings.ChatSettings, "tercet.chat_ui:chat"),
 }
 
@@ -67,6 +69,16 @@ def _run(options: settings.RunSettings) -> None:
         from tercet.chat_ui import chat
 
         chat(settings.ChatSettings(model=[options.out], port=options.port, precision=options.precision or "auto"))
+
+
+def _compare(options: settings.CompareSettings) -> Iterator[dict[str, Any]]:
+    from tercet.prompting import compare, results
+
+    rows = compare(options)
+    if options.json:
+        yield from rows
+    else:
+        print(results.as_text(rows), flush=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -13,6 +13,9 @@ from tercet.messages import UserError, explain
 
 STRICT = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 STARTER_RUN = "runs/starter"
+FEEDBACK_FOLDER = "runs/feedback"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 def _as_text(value: Any) -> Any:
@@ -20,7 +23,7 @@ def _as_text(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | Path) else value
+    return [value] if isinstance(value, str | int | Path) else value
 
 
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
@@ -31,7 +34,12 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Precision = Literal["auto", "fp32", "bf16"]
-Kind = Literal["demonstrations", "comparisons", "prompts"]
+Kind = Literal["demonstrations", "comparisons", "prompts", "task items"]
+Measure = Literal["accuracy", "f1", "reward"]
+Selection = Literal["fixed", "random", "similar"]
+PatternName = Literal["none", "persona", "ask-first", "outline", "summarise", "rewrite", "step-by-step"]
+Shots = Annotated[int, Field(ge=0)]
+Port = Annotated[int, Field(gt=0, lt=65536)]
 
 
 @dataclass(config=STRICT, kw_only=True)
@@ -160,19 +168,121 @@ class PPOSettings(TrainSettings):
 
 
 @dataclass(config=STRICT, kw_only=True)
+class TemplateSettings:
+    task: Location
+    """A file of task items, or translation, sentiment, questions, summarising, grammar, entities, politeness."""
+    instruction: str | None = None
+    """The task's description (default: the task's own)."""
+    persona: str = "a careful expert"
+    """For the persona pattern: who the model is."""
+    context: str = ""
+    """For the persona pattern: what the model should know."""
+    style: str = "plain, simple English"
+    """For the rewrite pattern: the style to rewrite in."""
+    embedder: Location = EMBEDDER
+    """The model that finds similar examples."""
+    seed: Seed = 0
+    """Seed of the random examples and of the sampling."""
+    precision: Precision = "auto"
+    """auto, fp32 or bf16."""
+    temperature: NonNegative = 0.0
+    """Sampling temperature; 0 is greedy."""
+
+
+@dataclass(config=STRICT, kw_only=True)
+class AskSettings(TemplateSettings):
+    """Send messages through a prompt template, and print each prompt with its reply, as JSONL."""
+
+    model: Location
+    """A model folder or hub id."""
+    message: Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
+    """The message; several are the turns of one conversation."""
+    task: Location = "chat"
+    """chat, a file of task items, or translation, sentiment, questions, summarising, grammar, entities, politeness."""
+    shots: Shots = 0
+    """Examples before the message."""
+    examples: Selection = "fixed"
+    """Which examples: fixed (the task's first), random, or similar (to the message)."""
+    pattern: PatternName = "none"
+    """none, persona, ask-first, outline, summarise, rewrite or step-by-step."""
+    system: str = ""
+    """A system prompt."""
+    max_new_tokens: Count = 256
+    """Longest reply, in tokens."""
+
+
+@dataclass(config=STRICT, kw_only=True)
+class CompareSettings(TemplateSettings):
+    """Compare models, shot counts and prompt patterns on the same items."""
+
+    model: Annotated[Locations, Field(min_length=1)]
+    """Models or run folders."""
+    shots: Annotated[list[Shots], BeforeValidator(_as_list), Field(min_length=1)] = field(
+        default_factory=lambda: [0, 1, 5]
+    )
+    """Numbers of examples (default: 0 1 5)."""
+    patterns: Annotated[list[PatternName], BeforeValidator(_as_list), Field(min_length=1)] = field(
+        default_factory=lambda: ["none"]
+    )
+    """Any of none (the default), persona, ask-first, outline, summarise, rewrite and step-by-step."""
+    examples: Annotated[list[Selection], BeforeValidator(_as_list), Field(min_length=1)] = field(
+        default_factory=lambda: ["random"]
+    )
+    """Any of random (the default), fixed (the task's first items) and similar (to the input)."""
+    draws: Annotated[int, Field(ge=2)] | None = None
+    """Sets of random examples, each for an equal share of the items (default: one per 20 items, at least 10)."""
+    measure: Measure | None = None
+    """What ranks the strategies: accuracy, f1 or reward (default: reward with --reward, else the task's own)."""
+    reward: Location | None = None
+    """A reward model, or file.py:name for a function (prompts, responses) -> list[float]."""
+    limit: Count | None = None
+    """Test only the first so many items; examples still come from all."""
+    max_new_tokens: Count | None = None
+    """Longest answer, in tokens (default: room for the task's longest answer, or 128 for a reward)."""
+    json: bool = False
+    """Print JSONL instead of a table."""
+    plot: Location | None = None
+    """Draw the measure against the shots, in this .png, .svg or .pdf file."""
+    replies: Location | None = None
+    """Write every prompt, reply and score to this JSONL file."""
+
+
+@dataclass(config=STRICT, kw_only=True)
 class ChatSettings:
-    """Chat with models in the browser."""
+    """Chat, compare prompt strategies and rank replies in the browser."""
 
     model: Locations = field(default_factory=list)
     """Models or run folders (default: runs/starter if it exists, else a small public model)."""
-    port: Annotated[int, Field(gt=0, lt=65536)] | None = None
-    """Port on 127.0.0.1 (default: the first free one from 7860)."""
+    port: Port | None = None
+    """The port (default: the first free one from 7860)."""
+    host: str = LOOPBACK[0]
+    """The address to listen on; any but this machine's own needs --login."""
+    login: str | None = field(default_factory=lambda: os.environ.get("TERCET_LOGIN"), repr=False)
+    """NAME:PASSWORD that visitors must give (default: the variable TERCET_LOGIN)."""
+    reward: Location | None = None
+    """A reward model or file.py:name that scores each reply (default: a run folder's reward model)."""
+    task: Locations = field(default_factory=list)
+    """Files of task items to offer beside the built-in tasks."""
+    data: Locations = field(default_factory=list)
+    """Prompts to rank replies to, after any saved from the chat (default: the starter prompts)."""
+    feedback: Location | None = None
+    """Save the chat's prompts and thumbs in this folder; rankings and tasks go there too, not to runs/feedback."""
+    samples_per_prompt: Annotated[int, Field(ge=2, le=9)] = 4
+    """Replies to rank for each prompt, 2 to 9."""
+    embedder: Location = EMBEDDER
+    """The model that finds similar examples."""
     precision: Precision = "auto"
     """auto, fp32 or bf16."""
     max_new_tokens: Count = 256
     """Longest reply, in tokens."""
     temperature: NonNegative = 0.0
     """Where the page's temperature slider starts; 0 is greedy."""
+
+    def __post_init__(self) -> None:
+        if self.login is not None and not all(self.login.partition(":")):
+            raise ValueError("--login should be NAME:PASSWORD")
+        if self.host not in LOOPBACK and not self.login:
+            raise ValueError(f"other machines can reach --host {self.host!r}, so it needs --login NAME:PASSWORD")
 
 
 @dataclass(config=STRICT, kw_only=True)
@@ -185,7 +295,7 @@ class RunSettings:
     """The folder to write; stages already finished there are skipped."""
     no_chat: bool = False
     """Stop after the evaluation."""
-    port: Annotated[int, Field(gt=0, lt=65536)] | None = None
+    port: Port | None = None
     """The chat's port."""
     model: Location | None = None
     """Start from this model instead of the recipe's."""

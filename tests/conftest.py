@@ -7,7 +7,7 @@ os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads
 
 from hypothesis import settings
-from tiny import chat, make_model, write_rows
+from tiny import CHATML, chat, make_model, make_tokenizer, write_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -66,3 +66,33 @@ def reward_model(sft_model, comparisons, tmp_path_factory):
         RewardModelSettings(model=sft_model, data=comparisons, out=out, epochs=4, learning_rate=0.005, precision="fp32")
     )
     return str(out)
+
+
+@pytest.fixture(scope="session")
+def instruct(tmp_path_factory):
+    return make_model(
+        tmp_path_factory.mktemp("instruct"), tokenizer=make_tokenizer(CHATML), max_position_embeddings=4096
+    )
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    """Starts the pages in a folder of their own. Starting them again is a restart."""
+    from tercet.chat_ui import app
+    from tercet.chat_ui.services import Services
+    from tercet.settings import ChatSettings
+
+    monkeypatch.chdir(tmp_path)
+    running = []
+
+    def start(**values):
+        while running:
+            running.pop().close(verbose=False)
+        values.setdefault("data", write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"say {c}"} for c in COLOURS]))
+        settings = ChatSettings(**{"precision": "fp32", "max_new_tokens": 64} | values)
+        running.append(app.build_app(Services(settings)))
+        return app.launch(running[0], settings)
+
+    yield start
+    while running:
+        running.pop().close(verbose=False)

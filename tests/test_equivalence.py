@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tiny import PACKED, PLAIN, close, disturb, make_model, plain_log_probs, plain_model
 from torch.nn.functional import scaled_dot_product_attention
 
-from tercet.engine import models, networks
+from tercet.engine import decoding, models, networks
 from tercet.engine.attention import PackedAttention
 from tercet.engine.packing import Group, micro_batches, pack
 from tercet.engine.sampler import Request, Sampler
@@ -103,7 +103,8 @@ def test_scores_survive_saving_and_equal_the_plain_classifier(folder, tmp_path, 
 
 
 @pytest.mark.parametrize("merged", [False, True])
-def test_greedy_replies_equal_generate(folder, tmp_path, merged):
+def test_greedy_replies_equal_generate(folder, tmp_path, monkeypatch, merged):
+    monkeypatch.setattr(decoding, "MANY_SLOTS", 3)  # both ways to attend
     policy = load(folder, 4)
     disturb(policy)
     models.save(policy, folder, tmp_path)

@@ -2,7 +2,8 @@ from collections import Counter
 
 import pytest
 import torch
-from tiny import close
+from tiny import close, make_other, plain_model
+from transformers import AutoModelForSeq2SeqLM
 
 from tercet.engine import hardware
 from tercet.engine.models import load_policy, load_renderer
@@ -29,6 +30,36 @@ def test_tokens_are_drawn_at_their_tempered_probability():
     counts = Counter(choose(logits.expand(8000, 4), [Request([], 1, 0.7, seed) for seed in range(8000)]))
     close([counts[token] / 8000 for token in range(4)], (logits / 0.7).softmax(-1), 0.015)
     assert counts[2] == 0
+
+
+def test_top_p_keeps_the_fewest_likeliest_tokens_that_reach_it():
+    logits = torch.tensor([0.15, 0.5, 0.05, 0.3]).log()
+    counts = Counter(choose(logits.expand(4000, 4), [Request([], 1, 1.0, seed, top_p=0.7) for seed in range(4000)]))
+    assert set(counts) == {1, 3}
+    close(counts[1] / 4000, 0.5 / 0.8, 0.02)
+
+
+def test_an_encoder_decoder_gives_generates_replies(tmp_path):
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4, "initializer_factor": 3.0}
+    ids = {"eos_token_id": 0, "pad_token_id": 2, "decoder_start_token_id": 2}
+    folder = make_other(tmp_path, AutoModelForSeq2SeqLM, "t5", **sizes, **ids)
+    sampler = Sampler(load_policy(folder, load_renderer(folder, may_encode=True), "fp32"))
+    sampler.slots, plain = 3, plain_model(folder, AutoModelForSeq2SeqLM)
+    requests = [Request(list(range(10 * n, 11 * n)), 9 - n, 0) for n in (5, 1, 7, 2, 4)]
+    for request in sampler.complete(requests):
+        expected = plain.generate(
+            torch.tensor([request.prompt], device=plain.device), max_new_tokens=request.max_new_tokens
+        )
+        assert request.tokens == expected[0, 1:].tolist()
+    assert len({request.tokens[0] for request in requests}) > 1
+
+
+def test_what_is_remembered_stays_within_its_budget(policy):
+    sampler = Sampler(policy)
+    sampler.decoder.remembered_tokens = 50
+    for token in range(10, 20):
+        list(sampler.complete([Request([token] * 20, 2, 0, remember=True)]))
+    assert [ids[0] for ids, _ in sampler.decoder.memory] == [17, 18]  # the last one still has its slot
 
 
 def test_a_shared_prompt_is_fed_once_and_finished_rows_are_dropped(policy):

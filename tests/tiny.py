@@ -1,12 +1,14 @@
 """Tiny models and tokenizers, made on the spot, and plain transformers as the measure of right."""
 
 import json
+import time
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from tercet.engine import hardware
+from tercet.engine import hardware, sampler
+from tercet.engine.networks import Policy
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"
@@ -63,6 +65,48 @@ def make_model(folder, kind="llama", tokenizer=None, dtype=torch.float32, **chan
     return str(folder)
 
 
+def make_other(folder, loader, kind, **sizes):
+    """A model that is no decoder."""
+    tokenizer = make_tokenizer()
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), **sizes)
+    loader.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def script(monkeypatch, reply_to):
+    """The models still run, but say `reply_to(prompt)` and stop. Returns the list that collects their prompts."""
+    tokenizer, prompts, replies = make_tokenizer(), [], {}
+
+    def choose(logits, requests):
+        for request in requests:
+            if not request.tokens:
+                prompts.append(tokenizer.decode(request.prompt))
+                replies[request] = [*tokenizer.encode(reply_to(prompts[-1])), tokenizer.eos_token_id]
+        return [replies[request][len(request.tokens)] for request in requests]
+
+    monkeypatch.setattr(sampler, "choose", choose)
+    return prompts
+
+
+def count_fed(monkeypatch, pause=0.0):
+    """Returns the list that collects the number of tokens in each pass through a policy."""
+    fed, trunk = [], Policy.trunk
+
+    def counting(self, ids, *rest):
+        fed.append(ids.numel())
+        time.sleep(pause)
+        return trunk(self, ids, *rest)
+
+    monkeypatch.setattr(Policy, "trunk", counting)
+    return fed
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
 def plain_model(folder, loader=transformers.AutoModelForCausalLM):
     model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     return model.to(hardware.device()).eval()
@@ -99,7 +143,7 @@ def write_rows(path, rows):
 
 
 def read_metrics(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return read_rows(folder / "metrics.jsonl")
 
 
 def chat(*turns):

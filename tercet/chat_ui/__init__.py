@@ -1,5 +1,5 @@
-"""The Gradio chat."""
+"""The Gradio pages."""
 
-from tercet.chat_ui.page import chat
+from tercet.chat_ui.app import chat
 
 __all__ = ["chat"]

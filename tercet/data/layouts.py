@@ -1,8 +1,12 @@
 """Recognise a row's layout by its fields, and turn it into the kind of record that a stage needs."""
 
+import json
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from tercet.data.records import (
     AnyRecord,
@@ -32,6 +36,25 @@ def _dolly(row: Row) -> Demonstration:
     parts = [_text(row, name).strip() for name in ("instruction", "context", "input")]
     prompt = "\n\n".join(part for part in parts if part)
     return Demonstration(messages=[user(prompt), assistant(_text(row, "response").strip())])
+
+
+def _alpaca(row: Row) -> Demonstration:
+    system: list[Message] = [{"role": "system", "content": _text(row, "system")}] if row.get("system") else []
+    pairs = TypeAdapter(list[tuple[str, str]]).validate_python(row["history"]) if row.get("history") else []
+    earlier = [turn for asked, answered in pairs for turn in (user(asked), assistant(answered))]
+    return Demonstration(messages=system + earlier + _dolly(row | {"response": _text(row, "output")}).messages)
+
+
+def _task_item(row: Row) -> TaskItem:
+    """As people type them: one answer needs no list, and a number needs no quotes."""
+
+    def text(value: Any) -> Any:
+        return json.dumps(value) if isinstance(value, int | float) else value
+
+    answers = row.get("outputs", row.get("output"))
+    outputs = list(map(text, answers if isinstance(answers, list) else [answers]))
+    fields: Row = row | {"input": text(row["input"]), "outputs": outputs}
+    return TaskItem(**fields)
 
 
 def _turns(transcript: str) -> list[Message]:
@@ -67,9 +90,11 @@ LAYOUTS: list[tuple[set[str], Callable[[Row], AnyRecord]]] = [
     ({"chosen", "rejected"}, _hh),
     ({"messages"}, lambda row: Demonstration(**row)),
     ({"instruction", "response"}, _dolly),
-    ({"input", "outputs"}, lambda row: TaskItem(**row)),
+    ({"input", "outputs"}, _task_item),
     ({"prompt"}, lambda row: Prompt(**row)),
     ({"text"}, lambda row: Text(**row)),
+    ({"instruction", "output"}, _alpaca),
+    ({"input", "output"}, _task_item),
 ]
 
 
@@ -98,7 +123,7 @@ def as_demonstration(record: AnyRecord) -> Demonstration:
         case Comparison(ranks=list(ranks)):
             messages = [*record.conversation(), assistant(record.responses[ranks.index(min(ranks))])]
         case TaskItem(outputs=[first, *_]):
-            messages = [user(record.input), assistant(first)]
+            messages = [user(record.question()), assistant(first)]
         case _:
             raise ValueError(f"a {_name(record)} record holds no reply to learn from; expected messages")
     replies = [message["content"] for message in messages[1:] if message["role"] == "assistant"]
@@ -129,13 +154,32 @@ def as_prompt(record: AnyRecord) -> Prompt:
             prompt = messages[: last + 1] if last else messages[0]["content"]
             return Prompt(prompt=prompt, split_group=record.split_group)
         case TaskItem():
-            return Prompt(prompt=record.input, answers=record.outputs)
+            return Prompt(prompt=record.question(), answers=record.outputs)
         case Text():
             return Prompt(prompt=record.text, raw=True)
+
+
+def as_task_item(record: AnyRecord) -> TaskItem:
+    match record:
+        case TaskItem():
+            item = record
+        case Prompt(prompt=str(text)):
+            item = TaskItem(input=text, outputs=record.answers)
+        case Demonstration(messages=[{"role": "user"} as asked, {"role": "assistant"} as answered]):
+            item = TaskItem(input=asked["content"], outputs=[answered["content"]])
+        case Demonstration() | Prompt():
+            raise Unusable("more than one exchange")
+        case _:
+            raise ValueError(f"a {_name(record)} record is no task item; expected input and outputs")
+    if not item.input.strip():
+        raise Unusable("a blank input")
+    "".join([item.instruction or "", *item.outputs]).encode()  # half a character raises here, where the line is known
+    return replace(item, input=item.input.strip(), outputs=[text.strip() for text in item.outputs if text.strip()])
 
 
 CONVERTERS: dict[str, Callable[[AnyRecord], Any]] = {
     "demonstrations": as_demonstration,
     "comparisons": as_comparison,
     "prompts": as_prompt,
+    "task items": as_task_item,
 }

@@ -7,6 +7,7 @@ from pydantic.dataclasses import dataclass
 from typing_extensions import TypedDict
 
 from tercet.data.checks import Check
+from tercet.settings import Measure
 
 ROLES = ("system", "user", "assistant")
 
@@ -124,7 +125,15 @@ class Text:
 @dataclass(kw_only=True)
 class TaskItem:
     input: str
-    outputs: list[str]
+    outputs: list[str]  # the accepted answers; an example shows the first
+    instruction: str | None = None  # the task's, on any of its items
+    measure: Measure | None = None  # likewise
+
+    def split_key(self) -> str:
+        return " ".join(self.input.casefold().split())
+
+    def question(self) -> str:
+        return f"{self.instruction}\n{self.input}" if self.instruction else self.input
 
 
 AnyRecord = Demonstration | Prompt | Comparison | Rating | Text | TaskItem

@@ -29,7 +29,7 @@ def _decode(data: bytes, path: Path, line: int) -> Any:
         raise UserError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
 
 
-def _json_rows(path: Path) -> Rows:
+def json_rows(path: Path) -> Rows:
     with path.open("rb") as file:
         if file.peek().lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[") and path.suffix.lower() == ".json":
             for number, row in enumerate(_decode(file.read(), path, 1), 1):
@@ -58,7 +58,7 @@ def _open(name: str, kind: str, options: dict[str, str]) -> Rows:
             return _library_rows(name, "parquet", data_files=name)
         if path.suffix.lower() in FILE_ENDINGS - {".jsonl", ".ndjson", ".json", ".txt"}:
             raise UserError(f"cannot read {name}: Tercet reads JSONL, JSON and Parquet files")
-        return _json_rows(path)
+        return json_rows(path)
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and path.suffix.lower() not in FILE_ENDINGS
     if not path.is_dir() and not is_hub_id:
         raise UserError(f"no such file: {name}")

@@ -14,7 +14,8 @@ from tercet.engine.attention import PackedAttention
 from tercet.engine.networks import Policy
 from tercet.engine.packing import Row, micro_batches, shared_length
 
-GROWTH = 32  # positions added to the cache at a time, at the least
+MANY_SLOTS = 8  # from here on, two batched multiplies take a CPU half the time of its attention kernel
+GROWTH = 16  # positions added to the cache at a time, at the least
 REMEMBERED = 32  # sequences kept for later prompts, at the most
 
 Cache = dict[tuple[int, int], Tensor]  # by (layer, key or value)
@@ -144,7 +145,7 @@ class SlotDecoder(Decoder):
         slots, longest = len(self.sequences), self.longest
         if slots > stored.shape[0] or longest > stored.shape[2]:
             # Negative padding trims, so room that a finished sequence needed is given back.
-            positions = longest + max(GROWTH, longest // 4)
+            positions = longest + max(GROWTH, longest // 8)
             stored = pad(stored, (0, 0, 0, positions - stored.shape[2], 0, 0, 0, slots - stored.shape[0]))
             self.cache[name] = stored
         return stored
@@ -160,16 +161,21 @@ class SlotDecoder(Decoder):
         scale: float | None,
         window: int | None,
     ) -> Tensor:
-        slots, longest = len(self.sequences), self.longest
+        slots, dtype = len(self.sequences), self.policy.dtype
+        places = positions.view(-1, 1, 1, 1)
+        keys, values = (
+            self._room((layer, index), new)[:slots].scatter_(2, places.expand_as(new), new.to(dtype))
+            for index, new in enumerate((key, value))
+        )
         if window not in masks:
-            distance = positions[:, None, None, None] - torch.arange(longest, device=positions.device)
-            visible = (distance >= 0) & (distance < (window or longest))
-            masks[window] = torch.where(visible, 0.0, -torch.inf).to(self.policy.dtype)
-        seen = []
-        for index, new in enumerate((key, value)):
-            stored = self._room((layer, index), new)[:slots, :, :longest]
-            seen.append(stored.scatter_(2, positions.view(-1, 1, 1, 1).expand_as(new), new.to(stored.dtype)))
+            distance = places - torch.arange(keys.shape[2], device=positions.device)
+            visible = (distance >= 0) & (distance < (window or self.longest))
+            masks[window] = torch.where(visible, 0.0, -torch.inf).to(dtype)
         # Heads that share keys pose as a run of queries, so the keys are read once.
-        grouped = query.reshape(slots, key.shape[1], -1, query.shape[3]).to(self.policy.dtype)
-        result = scaled_dot_product_attention(grouped, seen[0], seen[1], masks[window], scale=scale)
+        grouped = query.reshape(slots, key.shape[1], -1, query.shape[3]).to(dtype)
+        if grouped.is_cpu and slots >= MANY_SLOTS:
+            scores = (grouped * (scale or query.shape[3] ** -0.5)) @ keys.mT + masks[window]
+            result = scores.softmax(dim=-1) @ values
+        else:
+            result = scaled_dot_product_attention(grouped, keys, values, masks[window], scale=scale)
         return result.reshape(slots, 1, query.shape[1], -1)

@@ -9,6 +9,8 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+SAME_INPUT = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+
 
 def _has_onednn(weight: Tensor) -> bool:
     if not weight.is_cpu or not torch.backends.mkldnn.is_available():
@@ -68,26 +70,56 @@ def speed_up_training(model: nn.Module, dtype: torch.dtype) -> None:
             module.__class__ = OneDNNLinear
 
 
-class FrozenLinear(nn.Module):
-    """A snapshot of a layer for inference: its adapter merged, its weight laid out as the CPU reads it."""
+def _merged(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """A layer's weight [out, in] with its adapter added in, and its bias."""
+    base = layer.base_layer if isinstance(layer, lora.Linear) else layer
+    weight = (base.weight.T if isinstance(base, Conv1D) else base.weight).detach()
+    if isinstance(layer, lora.Linear):
+        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        down, up = down.detach().to(weight.dtype), up.detach().to(weight.dtype)
+        weight = torch.addmm(weight, up, down, alpha=layer.scaling["default"])
+    return weight.to(dtype).contiguous(), None if base.bias is None else base.bias.detach().to(dtype)
 
-    def __init__(self, layer: Any, dtype: torch.dtype):
-        super().__init__()
-        base = layer.base_layer if isinstance(layer, lora.Linear) else layer
-        weight = (base.weight.T if isinstance(base, Conv1D) else base.weight).detach()  # [out, in]
-        if isinstance(layer, lora.Linear):
-            down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-            down, up = down.detach().to(weight.dtype), up.detach().to(weight.dtype)
-            weight = torch.addmm(weight, up, down, alpha=layer.scaling["default"])
-        self.weight = weight.to(dtype).contiguous()
-        self.bias = None if base.bias is None else base.bias.detach().to(dtype)
+
+class Product:
+    """One multiply for layers that read the same input, with the weights laid out as the CPU reads them."""
+
+    def __init__(self, layers: list[Any], dtype: torch.dtype):
+        weights, biases = zip(*(_merged(layer, dtype) for layer in layers), strict=True)
+        self.sizes = [len(weight) for weight in weights]
+        self.weight = torch.cat(weights) if len(layers) > 1 else weights[0]
+        self.bias = None
+        if any(bias is not None for bias in biases):
+            self.bias = torch.cat(
+                [w.new_zeros(len(w)) if b is None else b for w, b in zip(weights, biases, strict=True)]
+            )
         self.multiply: Any = nn.functional.linear
         if _has_onednn(self.weight):
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 64)
             self.multiply = _onednn_linear
+        self.waiting: dict[int, tuple[Tensor, Tensor]] = {}  # (inputs, result) for the layers yet to ask
+
+    def part(self, index: int, inputs: Tensor) -> Tensor:
+        given, result = self.waiting.pop(index, (None, inputs))
+        if given is inputs:
+            return result
+        result = self.multiply(inputs.to(self.weight.dtype), self.weight, self.bias)
+        if len(self.sizes) == 1:
+            return result
+        parts = result.split_with_sizes(self.sizes, dim=-1)
+        self.waiting = {other: (inputs, part) for other, part in enumerate(parts) if other != index}
+        return parts[index]
+
+
+class FrozenLinear(nn.Module):
+    """A snapshot of a layer, for inference."""
+
+    def __init__(self, product: Product, index: int):
+        super().__init__()
+        self.product, self.index = product, index
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.multiply(inputs.to(self.weight.dtype), self.weight, self.bias)
+        return self.product.part(self.index, inputs)
 
 
 def _linear_layers(module: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Module]]:
@@ -100,8 +132,15 @@ def _linear_layers(module: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Modul
 
 def freeze(model: nn.Module, dtype: torch.dtype) -> None:
     """Replace the linear layers by snapshots."""
-    for parent, name, layer in _linear_layers(model):
-        setattr(parent, name, FrozenLinear(layer, dtype))
+    families: dict[tuple[nn.Module, str], list[str]] = {}
+    for parent, name, _ in _linear_layers(model):
+        # On a GPU the joined copy would double the weights' memory.
+        eldest = SAME_INPUT.get(name, name) if next(parent.parameters()).is_cpu else name
+        families.setdefault((parent, eldest), []).append(name)
+    for (parent, _), names in families.items():
+        product = Product([getattr(parent, name) for name in names], dtype)
+        for index, name in enumerate(names):
+            setattr(parent, name, FrozenLinear(product, index))
 
 
 @contextmanager

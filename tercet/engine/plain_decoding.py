@@ -11,10 +11,14 @@ from tercet.engine.decoding import Decoder
 from tercet.engine.networks import Policy
 
 
+def _state(output: Any) -> dict[str, Any]:
+    """What a model wants back on its next call, whose name differs between models and versions."""
+    names = ("cache", "past_key_values", "cache_params", "state")
+    return {name: value for name, value in output.items() if name in names}
+
+
 class PlainDecoder(Decoder):
     """One sequence at a time."""
-
-    STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
     def __init__(self, policy: Policy):
         super().__init__(policy)
@@ -39,7 +43,7 @@ class PlainDecoder(Decoder):
         if "position_ids" in self.accepts:
             inputs["position_ids"] = torch.arange(known, len(ids), device=self.policy.device)[None]
         output = self.policy.model(**inputs, **state, use_cache=True)
-        state.update({name: value for name, value in output.items() if name in self.STATE_NAMES})
+        state.update(_state(output))
         return output.logits[0, -1].clone()
 
 
@@ -50,7 +54,7 @@ class EncoderDecoder(Decoder):
         model, device = self.policy.model, self.policy.device
         ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True, padding_value=-1).to(device)
         self.mask = ids >= 0
-        self.cache: Any = None
+        self.state: dict[str, Any] = {}
         self.encoded = model.get_encoder()(input_ids=ids.clamp(min=0), attention_mask=self.mask).last_hidden_state
         return self.advance([model.generation_config.decoder_start_token_id] * len(prompts))
 
@@ -59,13 +63,14 @@ class EncoderDecoder(Decoder):
             encoder_outputs=(self.encoded,),
             attention_mask=self.mask,
             decoder_input_ids=torch.tensor(tokens, device=self.policy.device)[:, None],
-            past_key_values=self.cache,
+            **self.state,
             use_cache=True,
         )
-        self.cache = next(value for name, value in output.items() if name in PlainDecoder.STATE_NAMES)
+        self.state = _state(output)
         return output.logits[:, -1]
 
     def keep(self, slots: list[int]) -> None:
         rows = torch.tensor(slots, dtype=torch.long, device=self.policy.device)
         self.encoded, self.mask = self.encoded[rows], self.mask[rows]
-        self.cache.reorder_cache(rows)
+        for cache in self.state.values():
+            cache.reorder_cache(rows)

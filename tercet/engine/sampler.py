@@ -32,6 +32,7 @@ class Request:
     tokens: list[int] = field(default_factory=list)  # the reply so far, with its stop token once it has one
     stopped: bool = False  # the model ended the reply itself
     done: bool = False
+    error: Exception | None = None  # why a worker gave it up
 
     def __post_init__(self) -> None:
         self.random = Random(self.seed)

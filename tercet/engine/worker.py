@@ -1,0 +1,70 @@
+"""One thread that runs the models for many callers.
+
+Threads that each ran torch would fight over the cores. Here their requests share a batch instead.
+"""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from threading import Condition
+from typing import Any, TypeVar
+
+from tercet.engine.sampler import Request, Sampler
+
+Result = TypeVar("Result")
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "tercet-models")  # jobs take turns, and a sampler's step is one job
+        self._stepping: set[Sampler] = set()
+        self._changed = Condition()
+
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return self._thread.submit(function, *arguments).result()
+
+    def iterate(self, steps: Iterator[Result]) -> Iterator[Result]:
+        """A long job, a step at a time. It runs only while the caller keeps asking."""
+        end: Any = object()
+        while (result := self.call(next, steps, end)) is not end:
+            yield result
+
+    def add(self, sampler_of: Callable[[], Sampler], requests: list[Request]) -> None:
+        """Returns at once. Each request ends up done, with an `error` if its model failed to load or to run."""
+        self._thread.submit(self._add, sampler_of, requests)
+
+    def wait(self, is_ready: Callable[[], bool], seconds: float | None = None) -> None:
+        with self._changed:
+            self._changed.wait_for(is_ready, seconds)
+
+    def _add(self, sampler_of: Callable[[], Sampler], requests: list[Request]) -> None:
+        try:
+            sampler = sampler_of()
+        except Exception as error:
+            return self._fail(requests, error)
+        for request in requests:
+            sampler.add(request)
+        if sampler not in self._stepping:
+            self._stepping.add(sampler)
+            self._step(sampler)
+
+    def _step(self, sampler: Sampler) -> None:
+        requests = [*sampler.live, *sampler.waiting]
+        try:
+            is_busy = bool(sampler.step())
+        except Exception as error:  # it goes to the callers, and the next requests find a clean sampler
+            is_busy = False
+            sampler.reset()
+            self._fail(requests, error)
+        with self._changed:
+            self._changed.notify_all()
+        if is_busy:
+            self._thread.submit(self._step, sampler)
+        else:
+            self._stepping.remove(sampler)
+
+    def _fail(self, requests: list[Request], error: Exception) -> None:
+        for request in requests:
+            if not request.done:
+                request.error, request.done = error, True
+        with self._changed:
+            self._changed.notify_all()
