@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tiny import PACKED, PLAIN, close, disturb, make_model, plain_log_probs, plain_model
 from torch.nn.functional import scaled_dot_product_attention
 
-from tercet.engine import decoding, models, networks
+from tercet.engine import attention, decoding, models, networks
 from tercet.engine.attention import PackedAttention
 from tercet.engine.packing import Group, micro_batches, pack
 from tercet.engine.sampler import Request, Sampler
@@ -104,7 +104,7 @@ def test_scores_survive_saving_and_equal_the_plain_classifier(folder, tmp_path, 
 
 @pytest.mark.parametrize("merged", [False, True])
 def test_greedy_replies_equal_generate(folder, tmp_path, monkeypatch, merged):
-    monkeypatch.setattr(decoding, "MANY_SLOTS", 3)  # both ways to attend
+    monkeypatch.setattr(decoding, "MANY_KEYS", 150)  # both ways to attend
     policy = load(folder, 4)
     disturb(policy)
     models.save(policy, folder, tmp_path)
@@ -156,6 +156,26 @@ def test_any_packing_equals_each_sequence_alone(windowed, shapes):
 
 
 @pytest.mark.parametrize("window", [None, 5])
+def test_attention_by_multiplies_equals_the_kernel(monkeypatch, window):
+    """It serves bf16 only. Its slices are checked in fp32, where a wrong index cannot hide in the rounding."""
+    monkeypatch.setattr(attention, "KEPT_SCORES", 0)
+    monkeypatch.setattr(attention, "SLICE", 16)
+    torch.manual_seed(0)
+    packed = PackedAttention(pack(GROUPS)[0], torch.device("cpu"))
+    for block in packed._blocks:
+        if (mask := packed._mask(block, window, torch.float32)) is not None:
+            shapes = [(4, block.queries), (2, len(block.keys)), (2, len(block.keys))]
+            inputs = [torch.randn(1, *shape, 8, requires_grad=True) for shape in shapes]
+            fast = attention._in_slices(*inputs, mask, 0.3)
+            expected = scaled_dot_product_attention(*inputs, mask, scale=0.3, enable_gqa=True)
+            close(fast, expected)
+            for gradients in zip(
+                *(torch.autograd.grad(x.square().sum(), inputs) for x in (fast, expected)), strict=True
+            ):
+                close(*gradients)
+
+
+@pytest.mark.parametrize("window", [None, 5])
 def test_the_layout_for_the_gpu_kernel_equals_the_blocks(monkeypatch, window):
     """With a stand-in for the kernel, so this checks the indices on any machine, and not the kernel."""
 
@@ -173,10 +193,10 @@ def test_the_layout_for_the_gpu_kernel_equals_the_blocks(monkeypatch, window):
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
     row, _ = pack(GROUPS)
-    attention = PackedAttention(row, torch.device("cpu"))
+    packed = PackedAttention(row, torch.device("cpu"))
     torch.manual_seed(0)
     inputs = [*(torch.randn(1, heads, len(row.ids), 8) for heads in (4, 2, 2)), 0.3, window]
-    close(attention._flash(*inputs), attention(0, *inputs))
+    close(packed._flash(*inputs), packed(0, *inputs))
 
 
 def test_a_shared_beginning_is_computed_once_and_nothing_is_padded():

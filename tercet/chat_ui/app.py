@@ -47,7 +47,10 @@ def build_app(services: Services) -> gr.Blocks:
         lists = [chat_page.controls.task, side_page.controls.task, compare_page.task, tasks_page.source]
         for event in (app.load, tasks_page.saving.success):
             event(lambda: [gr.update(choices=services.tasks.names()) for _ in lists], outputs=lists, **PRIVATE)
-    return app.queue(max_size=QUEUE, default_concurrency_limit=AT_ONCE, api_open=False)
+    app.queue(max_size=QUEUE, default_concurrency_limit=AT_ONCE, api_open=False)
+    # Gradio polls its queue a thousand times a second, which interrupts the model, and has no setting for that.
+    app._queue.sleep_when_free, app._queue.progress_update_sleep_when_free = 0.02, 0.2
+    return app
 
 
 def launch(app: gr.Blocks, settings: ChatSettings) -> str:

@@ -79,7 +79,7 @@ class ComparePage:
         try:
             for finished in worker.iterate(experiment.run(lambda label: services.sampler(label).policy)):
                 done += finished
-                if time.monotonic() > shown_at + 2 * FRAME_SECONDS:
+                if time.monotonic() > shown_at + FRAME_SECONDS:
                     shown_at = time.monotonic()
                     yield {
                         self.status: views.meter(done, experiment.total, f"{done:,} of {experiment.total:,} replies")

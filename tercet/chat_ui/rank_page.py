@@ -109,7 +109,7 @@ class RankPage:
         yield self._screen(desk, news, "Sampling replies…")
         round_ = desk.next_round(values[self.models])
         while round_ and not round_.is_ready():
-            self.services.worker.wait(round_.is_ready, 2 * FRAME_SECONDS)
+            self.services.worker.wait(round_.is_ready, FRAME_SECONDS)
             yield {self.desk: desk}  # Gradio can end a handler only where it yields
         if round_ and not desk.shown:
             desk.show(round_)

@@ -17,7 +17,9 @@ from tercet.prompting.library import TaskLibrary
 from tercet.settings import FEEDBACK_FOLDER, ChatSettings
 
 MODELS_IN_MEMORY = 3
-FRAME_SECONDS = 0.1  # between updates of a streaming reply: each takes processor time from the model
+# Between updates of a page. Each takes about 20 ms of processor time from the model, so they thin out as a reply
+# gets ahead of its reader.
+FIRST_FRAME_SECONDS, FRAME_SECONDS = 0.1, 0.3
 
 
 def check(request: Request) -> None:
@@ -54,11 +56,13 @@ class Services:
             return any(request.done or (request.tokens and turn not in begun) for turn, request in drafts)
 
         begun: set[Turn] = set()
+        pause = FIRST_FRAME_SECONDS
         try:
             for turn, model in running.items():
                 self.start(model, [turn.draft.request])
             while running:
-                self.worker.wait(has_news, FRAME_SECONDS)
+                self.worker.wait(has_news, pause)
+                pause = min(1.3 * pause, FRAME_SECONDS)
                 for turn, model in list(running.items()):
                     request = turn.draft.request
                     is_done = request.done  # read first, so that the text holds every token

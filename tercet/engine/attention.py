@@ -11,12 +11,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from tercet.engine.packing import Row, Segment
 
 IMPLEMENTATION = "tercet"
 CALL_COST = 4096  # in attention scores: segments share a masked call if that wastes no more than this
+MULTIPLIED_SCORES = range(6000, 2**24)  # below, the kernel is as fast; above, a mask would take too much memory
+KEPT_SCORES = 2**18  # for the backward pass, in one call
+SLICE = 256
 
 
 class Attend(Protocol):
@@ -39,6 +43,29 @@ def _attention(
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
+
+
+def multiplied_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """Attention as two multiplies, which on a CPU beat the attention kernel two to three times in bf16.
+
+    Heads that share keys pose as one run of queries, so the keys are read once.
+    """
+    grouped = (query * (scale or query.shape[3] ** -0.5)).reshape(*key.shape[:2], -1, query.shape[3])
+    scores = (grouped @ key.mT).view(*query.shape[:3], -1) + mask
+    return (scores.softmax(dim=-1).view(*grouped.shape[:3], -1) @ value).view(*query.shape[:3], -1)
+
+
+def _in_slices(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """A slice of the queries at a time, with the keys up to its end. Its scores are not kept, but made again."""
+    queries, keys = mask.shape
+    if queries * keys <= KEPT_SCORES:
+        return multiplied_attention(query, key, value, mask, scale)
+    results = []
+    for start in range(0, queries, SLICE):
+        asks, sees = slice(start, start + SLICE), slice(keys - queries + start + SLICE)
+        inputs = query[:, :, asks], key[:, :, sees], value[:, :, sees], mask[asks, sees], scale
+        results.append(checkpoint(multiplied_attention, *inputs, use_reentrant=False))
+    return torch.cat(results, dim=2)
 
 
 @dataclass
@@ -66,18 +93,21 @@ class PackedAttention:
     ) -> Tensor:
         if query.is_cuda and value.dtype == torch.bfloat16 and key.shape == value.shape and self._has_flash:
             return self._flash(query.to(value.dtype), key.to(value.dtype), value, scale, window)
+        dtype = value.dtype
         if window not in self._masks:
-            self._masks[window] = [self._mask(block, window) for block in self._blocks]
-        # On a CPU, attention's backward pass is much faster in fp32.
-        queries = query.float().split([block.queries for block in self._blocks], dim=2)
+            self._masks[window] = [self._mask(block, window, dtype) for block in self._blocks]
+        queries = query.split([block.queries for block in self._blocks], dim=2)
         results = []
         with torch.autocast(query.device.type, enabled=False):
             for q, k, v, mask in zip(queries, self._seen(key), self._seen(value), self._masks[window], strict=True):
-                result = scaled_dot_product_attention(
-                    q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
-                )
-                results.append(result.transpose(1, 2))
-        return torch.cat(results, dim=1).to(value.dtype)
+                if mask is not None and mask.dtype == torch.bfloat16:
+                    result = _in_slices(q.to(dtype), k.to(dtype), v, mask, scale)
+                else:  # a CPU's attention kernel is faster in fp32, and much faster backward
+                    result = scaled_dot_product_attention(
+                        q.float(), k.float(), v.float(), mask, is_causal=mask is None, scale=scale, enable_gqa=True
+                    )
+                results.append(result.transpose(1, 2).to(dtype))
+        return torch.cat(results, dim=1)
 
     @cached_property
     def _blocks(self) -> list[Block]:
@@ -100,22 +130,23 @@ class PackedAttention:
         return None if places == list(range(len(self.row.ids))) else torch.tensor(places, device=self.device)
 
     def _seen(self, keys: Tensor) -> tuple[Tensor, ...]:
-        keys = keys.float()
         if self._key_places is not None:
             keys = keys.transpose(1, 2).index_select(1, self._key_places).transpose(1, 2)
         return keys.split([len(block.keys) for block in self._blocks], dim=2)
 
-    def _mask(self, block: Block, window: int | None) -> Tensor | None:
-        """[queries, keys], added to the scores; None where plain causal attention is right."""
-        if len(block.segments) == 1 and not block.segments[0].before and block.queries <= (window or block.queries):
-            return None
+    def _mask(self, block: Block, window: int | None, dtype: torch.dtype) -> Tensor | None:
+        """[queries, keys], added to the scores, in the type to compute in; None for the plain causal kernel."""
+        if block.scores not in MULTIPLIED_SCORES or dtype != torch.bfloat16:
+            dtype = torch.float32
+            if len(block.segments) == 1 and not block.segments[0].before and block.queries <= (window or block.queries):
+                return None
         keys = sorted(block.keys)
         on_path = [[place in path for place in keys] for path in ({*s.before, *s.places} for s in block.segments)]
         visible = torch.tensor(on_path).repeat_interleave(torch.tensor([s.length for s in block.segments]), dim=0)
         positions = torch.tensor([self.row.positions[place] for place in keys])
         distance = positions[-block.queries :, None] - positions
         visible &= (distance >= 0) & (distance < (window or len(keys)))
-        return torch.where(visible, 0.0, -torch.inf).to(self.device)
+        return torch.where(visible, 0.0, -torch.inf).to(self.device, dtype)
 
     @cached_property
     def _has_flash(self) -> bool:

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from tercet.engine import hardware
-from tercet.engine.attention import PackedAttention
+from tercet.engine.attention import PackedAttention, multiplied_attention
 from tercet.engine.networks import Policy
 from tercet.engine.packing import Row, micro_batches, shared_length
 
-MANY_SLOTS = 8  # from here on, two batched multiplies take a CPU half the time of its attention kernel
+MANY_KEYS = 800  # from here on, two batched multiplies take a CPU half the time of its attention kernel
 GROWTH = 16  # positions added to the cache at a time, at the least
 REMEMBERED = 32  # sequences kept for later prompts, at the most
 
@@ -69,11 +69,12 @@ class SlotDecoder(Decoder):
         return torch.cat(logits)
 
     def advance(self, tokens: list[int]) -> Tensor:
-        ids, positions = torch.tensor([tokens, list(map(len, self.sequences))], device=self.policy.device)
+        lengths = list(map(len, self.sequences))
+        ids, rows, positions = torch.tensor([tokens, range(len(tokens)), lengths], device=self.policy.device)
         for sequence, token in zip(self.sequences, tokens, strict=True):
             sequence.append(token)
         self.longest += 1
-        states = self.policy.trunk(ids[:, None], positions[:, None], partial(self._step, positions, {}))
+        states = self.policy.trunk(ids[:, None], positions[:, None], partial(self._step, rows, positions, {}))
         return self.policy.logits(states[:, 0])
 
     def keep(self, slots: list[int]) -> None:
@@ -118,7 +119,7 @@ class SlotDecoder(Decoder):
         paths = [row.add(prompt) for prompt in prompts]
         longest = max(map(len, paths))
         places = torch.tensor([path + [0] * (longest - len(path)) for path in paths], device=device).flatten()
-        attention = PackedAttention(row, device)
+        attention, is_one_path = PackedAttention(row, device), paths == [list(range(len(row.ids)))]
 
         def attend(
             layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
@@ -128,8 +129,8 @@ class SlotDecoder(Decoder):
                 stored = self._room((layer, index), new)
                 known = [cache[layer, index][:, part] for cache, part in recalled]
                 whole = torch.cat([*known, new[0].to(stored.dtype)], dim=1)  # [kv_heads, places, size]
-                copies = whole.index_select(1, places).unflatten(1, (-1, longest))
-                stored[slots, :, :longest] = copies.transpose(0, 1)
+                copies = whole if is_one_path else whole.index_select(1, places)
+                stored[slots, :, :longest] = copies.unflatten(1, (-1, longest)).transpose(0, 1)
                 seen.append(whole[None])
             return attention(layer, query, seen[0], seen[1], scale, window)
 
@@ -152,6 +153,7 @@ class SlotDecoder(Decoder):
 
     def _step(
         self,
+        rows: Tensor,
         positions: Tensor,
         masks: dict[int | None, Tensor],
         layer: int,
@@ -162,20 +164,17 @@ class SlotDecoder(Decoder):
         window: int | None,
     ) -> Tensor:
         slots, dtype = len(self.sequences), self.policy.dtype
-        places = positions.view(-1, 1, 1, 1)
-        keys, values = (
-            self._room((layer, index), new)[:slots].scatter_(2, places.expand_as(new), new.to(dtype))
-            for index, new in enumerate((key, value))
-        )
+        keys, values = self._room((layer, 0), key)[:slots], self._room((layer, 1), value)[:slots]
+        # Not scatter_, which in bf16 copies the whole cache.
+        keys[rows, :, positions], values[rows, :, positions] = key[:, :, 0].to(dtype), value[:, :, 0].to(dtype)
         if window not in masks:
-            distance = places - torch.arange(keys.shape[2], device=positions.device)
+            distance = positions.view(-1, 1, 1, 1) - torch.arange(keys.shape[2], device=positions.device)
             visible = (distance >= 0) & (distance < (window or self.longest))
             masks[window] = torch.where(visible, 0.0, -torch.inf).to(dtype)
         # Heads that share keys pose as a run of queries, so the keys are read once.
         grouped = query.reshape(slots, key.shape[1], -1, query.shape[3]).to(dtype)
-        if grouped.is_cpu and slots >= MANY_SLOTS:
-            scores = (grouped * (scale or query.shape[3] ** -0.5)) @ keys.mT + masks[window]
-            result = scores.softmax(dim=-1) @ values
+        if grouped.is_cpu and slots * keys.shape[2] >= MANY_KEYS:
+            result = multiplied_attention(grouped, keys, values, masks[window], scale)
         else:
             result = scaled_dot_product_attention(grouped, keys, values, masks[window], scale=scale)
         return result.reshape(slots, 1, query.shape[1], -1)

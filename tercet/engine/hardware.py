@@ -35,8 +35,8 @@ def compute_dtype(precision: Precision) -> torch.dtype:
 
 def tune_cpu_memory() -> None:
     # oneDNN keeps a kernel for each shape. Packed rows seldom repeat one, so its default caches leak gigabytes.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
     # glibc returns each large tensor to the system, and the page faults cost a tenth of a training step.
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # from malloc.h

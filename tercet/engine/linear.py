@@ -20,7 +20,7 @@ def _has_onednn(weight: Tensor) -> bool:
 
 
 def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
 class _OneDNNProduct(torch.autograd.Function):

@@ -33,6 +33,7 @@ class Worker:
         self._thread.submit(self._add, sampler_of, requests)
 
     def wait(self, is_ready: Callable[[], bool], seconds: float | None = None) -> None:
+        """`is_ready` is asked again when any request begins or ends: waking callers for each token would slow it."""
         with self._changed:
             self._changed.wait_for(is_ready, seconds)
 
@@ -50,14 +51,14 @@ class Worker:
     def _step(self, sampler: Sampler) -> None:
         requests = [*sampler.live, *sampler.waiting]
         try:
-            is_busy = bool(sampler.step())
+            extended = sampler.step()
         except Exception as error:  # it goes to the callers, and the next requests find a clean sampler
-            is_busy = False
+            extended = []
             sampler.reset()
             self._fail(requests, error)
-        with self._changed:
-            self._changed.notify_all()
-        if is_busy:
+        if not extended or any(request.done or len(request.tokens) == 1 for request in extended):
+            self._notify()
+        if extended:
             self._thread.submit(self._step, sampler)
         else:
             self._stepping.remove(sampler)
@@ -66,5 +67,8 @@ class Worker:
         for request in requests:
             if not request.done:
                 request.error, request.done = error, True
+        self._notify()
+
+    def _notify(self) -> None:
         with self._changed:
             self._changed.notify_all()
