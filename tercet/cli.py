@@ -68,7 +68,8 @@ def _run(options: settings.RunSettings) -> None:
     if not options.no_chat:
         from tercet.chat_ui import chat
 
-        chat(settings.ChatSettings(model=[options.out], port=options.port, precision=options.precision or "auto"))
+        values = {"model": [options.out], "port": options.port, "precision": options.precision or "auto"}
+        chat(settings.build(settings.ChatSettings, values))
 
 
 def _compare(options: settings.CompareSettings) -> Iterator[dict[str, Any]]:

@@ -41,7 +41,9 @@ def visit(browser, serve):
         own = re.compile(f"({re.escape(address)}(?!.*[xy]\\.png)|blob:|data:)")
         page.on("request", lambda request: own.match(request.url) or faults.append(request.url))
         page.on("dialog", lambda dialog: faults.append(dialog.message))
-        page.goto(address)
+        with page.expect_response(lambda response: "queue/data" in response.url):  # the list of tasks
+            page.goto(address)
+        page.wait_for_timeout(400)
         expect(page.get_by_label("Chat message")).to_be_visible()
         return page
 
@@ -49,6 +51,12 @@ def visit(browser, serve):
     for context in contexts:
         context.close()
     assert not faults
+
+
+def reveal(heading):
+    """Gradio builds a tab or section when it is first opened, and drops input that comes in that instant."""
+    heading.click()
+    heading.page.wait_for_timeout(400)
 
 
 def shown(page, label):
@@ -66,6 +74,7 @@ def press(page, name):
 
 def send(page, message, label="Chat message"):
     expect(page.locator(".stop-button:visible")).to_have_count(0)
+    page.wait_for_timeout(200)  # Gradio takes a new message only once it has closed the last one's event
     page.get_by_label(label).fill(message)
     page.get_by_label(label).press("Enter")
 
@@ -87,12 +96,20 @@ def eventually(condition):
         time.sleep(0.05)
 
 
+def ceases(fed):
+    """Whether the model's passes end within a second."""
+    time.sleep(1)
+    count = len(fed)
+    time.sleep(0.5)
+    return len(fed) == count < 900
+
+
 def test_a_conversation(visit, instruct, tmp_path, monkeypatch):
     prompts = script(monkeypatch, lambda prompt: f"reply {len(prompts)}")
     page = visit(model=instruct, feedback="saved")
     texts = page.locator("#log .text")
     expect(page.locator("#header")).to_contain_text("prompts and thumbs are saved")
-    page.get_by_text("System prompt, examples and sampling").click()
+    reveal(page.get_by_text("System prompt, examples and sampling"))
     page.get_by_label("System prompt").fill("Be brief.")
     send(page, "a < b")
     expect(page.locator("#meter")).to_contain_text("of 4,096 tokens")
@@ -127,7 +144,7 @@ def test_a_conversation(visit, instruct, tmp_path, monkeypatch):
     assert "French:\nsea otter<|im_end|>" in prompts[-1] and "<c>" not in prompts[-1]
     expect(shown(page, "Task")).to_have_value("translation")
     assert len(read_rows(tmp_path / "saved/prompts.jsonl")) == 4
-    page.get_by_role("tab", name="Rank").click()
+    reveal(page.get_by_role("tab", name="Rank"))
     expect(page.locator("#rank-prompt")).to_contain_text("a < b")  # the chat's prompts come first
 
 
@@ -141,13 +158,13 @@ def test_markup_stays_text_on_every_page(visit, instruct, tmp_path, monkeypatch)
     expect(page.get_by_label("Like", exact=True)).to_have_count(0)
     page.get_by_text("The exact prompt").click()
     expect(page.locator("#prompt")).to_contain_text(HOSTILE)
-    page.get_by_role("tab", name="Compare").click()
+    reveal(page.get_by_role("tab", name="Compare"))
     pick(page, "Task", task)
     for shots in ("1", "5"):
         shown(page, shots).uncheck()
     press(page, "Run")
     expect(page.locator("#replies td").nth(1)).to_contain_text(HOSTILE)
-    page.get_by_role("tab", name="Rank").click()
+    reveal(page.get_by_role("tab", name="Rank"))
     expect(page.locator("#rank .text").filter(has_text=HOSTILE)).to_have_count(5)
     assert not (tmp_path / "runs").exists()  # without --feedback, chatting saves nothing
 
@@ -161,16 +178,10 @@ def test_stop_a_closed_tab_and_a_failure_each_end_the_reply(visit, instruct, mon
     page = visit(model=instruct, max_new_tokens=1000)
     last = page.locator("#log .text").last
 
-    def ceases():
-        time.sleep(1)
-        count = len(fed)
-        time.sleep(0.3)
-        return len(fed) == count < 900
-
     send(page, "go")
     expect(last).to_contain_text("cat cat cat")
     page.locator(".stop-button").click()
-    assert ceases()
+    assert ceases(fed)
     send(page, "next")
     expect(last).to_have_text("yes")
 
@@ -185,13 +196,13 @@ def test_stop_a_closed_tab_and_a_failure_each_end_the_reply(visit, instruct, mon
     send(page, "go")
     expect(last).to_contain_text("cat cat cat")
     page.close()
-    assert ceases()
+    assert ceases(fed)
 
 
 def test_side_by_side(visit, base, instruct, monkeypatch):
     script(monkeypatch, lambda prompt: f" {prompt.count('=>')} arrows, {prompt.count('<|im_end|>')} turns")
     page = visit(model=[instruct, base])
-    page.get_by_role("tab", name="Side by side").click()
+    reveal(page.get_by_role("tab", name="Side by side"))
     texts = page.locator(".side .bot .text:visible")
     pick(page, "Task", "translation")
     pick(page, "Template", "one-shot", 0)
@@ -207,7 +218,7 @@ def test_side_by_side(visit, base, instruct, monkeypatch):
 def test_a_task_of_ones_own_is_saved_and_compared(visit, base, tmp_path, monkeypatch):
     script(monkeypatch, lambda prompt: f" {prompt.split()[-2]}s" if prompt.count("=>") > 1 else " no")
     page = visit(model=base)
-    page.get_by_role("tab", name="Tasks").click()
+    reveal(page.get_by_role("tab", name="Tasks"))
 
     def upload(name, content):
         with page.expect_file_chooser() as chooser:
@@ -227,11 +238,16 @@ def test_a_task_of_ones_own_is_saved_and_compared(visit, base, tmp_path, monkeyp
     expect(page.locator("#task-status")).to_contain_text("Saved 20 items")
     assert read_rows(tmp_path / "runs/feedback/tasks/plurals.jsonl")[-1]["instruction"] == "Write the plural:"
 
-    page.get_by_role("tab", name="Compare").click()
+    reveal(page.get_by_role("tab", name="Compare"))
     pick(page, "Task", "plurals")
-    count_fed(monkeypatch, pause=0.05)
+    with monkeypatch.context() as patch:
+        fed = count_fed(patch, pause=0.3)
+        press(page, "Run")
+        expect(page.locator("#comparison")).to_contain_text("of 60 replies")
+        press(page, "Stop")
+        expect(page.locator("#comparison")).to_contain_text("did not finish")
+        assert ceases(fed)
     press(page, "Run")
-    expect(page.locator("#comparison")).to_contain_text("of 60 replies")
     expect(page.locator(".verdict")).to_contain_text("cannot tell it apart")
     expect(page.locator("#plot img")).to_be_visible()
     expect(page.locator("#replies tr").last).to_have_text("mousemousesmice0.00")
@@ -244,7 +260,7 @@ def test_rank_replies_train_on_them_and_see_the_scores_in_the_chat(visit, sft_mo
     places = {"good cat": 1, "good": 1, "bad cat": 3, "bad": 4}
     prompts = script(monkeypatch, lambda prompt: " " + list(places)[len(prompts) % 4])
     page, folder = visit(model=sft_model), tmp_path / "runs/feedback"
-    page.get_by_role("tab", name="Rank").click()
+    reveal(page.get_by_role("tab", name="Rank"))
     status, cards = page.locator("#rank-status"), page.locator(".card")
 
     def wanted(prompt):
@@ -299,7 +315,7 @@ def test_rank_replies_train_on_them_and_see_the_scores_in_the_chat(visit, sft_mo
         expect(page.locator("#log .note")).to_have_text(f"reward {score:+.2f}")
         press(page, "Clear")
         expect(page.locator("#log .text")).to_have_count(0)
-    page.get_by_role("tab", name="Rank").click()
+    reveal(page.get_by_role("tab", name="Rank"))
     expect(page.locator("#rank-prompt .text")).to_have_text("say mat")  # where the ranking stopped
 
 
@@ -315,6 +331,6 @@ def test_no_page_is_wider_than_a_phone(visit, instruct, monkeypatch):
         ("Rank", ".card"),
         ("Tasks", "#task-status"),
     ]:
-        page.get_by_role("tab", name=name).click()
+        reveal(page.get_by_role("tab", name=name))
         expect(page.locator(part).first).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= 390

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from tercet.data.records import Prompt, Unusable
 from tercet.engine.renderer import BREAK, Renderer
 from tercet.prompting.tasks import Task
-from tercet.prompting.templates import fitted_prompt
+from tercet.prompting.templates import Template
 
 # Like Qwen3's, it opens the latest reply with a block that it leaves out of earlier ones.
 REWRITING = CHATML.replace(
@@ -38,7 +38,7 @@ def test_one_bos_and_the_same_prompt_in_every_stage_and_the_chat(template):
     assert (ids[0], ids.count(1)) == (1, 1)
     assert renderer.demonstration(chat("say red", "red"))[0].prompt == ids
     assert renderer.exchange(chat("say red"), ["red"]).prompt == ids
-    assert fitted_prompt(Task("", ()), 0, [], "say red", renderer, 512)[1] == ids
+    assert Template(Task("", [], is_chat=True)).render("say red", renderer) == ids
     assert renderer.text_ids("say").count(1) == 1
 
 

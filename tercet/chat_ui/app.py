@@ -69,6 +69,7 @@ def launch(app: gr.Blocks, settings: ChatSettings) -> str:
             max_threads=8 * AT_ONCE,
             prevent_thread_lock=True,
             quiet=True,
+            inline=False,
             # Each of these is on by default, or can be turned on from the environment.
             share=False,
             enable_monitoring=False,

@@ -42,7 +42,7 @@ class ComparePage:
                     self.limit = gr.Slider(2, MOST_ITEMS, 100, step=1, precision=0, label="Items, at most")
                 with gr.Row():
                     start = gr.Button("Run", variant="primary", min_width=80)
-                    stop = gr.Button("Stop", min_width=80)
+                    self.stop = gr.Button("Stop", min_width=80, interactive=False)
             with gr.Column(scale=5):
                 about = "Every strategy answers the same items. The result says which differences are more than chance."
                 self.status = gr.HTML(views.text(about, "note"), elem_id="comparison")
@@ -54,12 +54,12 @@ class ComparePage:
                 self.rows = gr.Textbox(visible=False)
 
         inputs = {self.task, self.models, self.shots, self.patterns, self.examples, self.measure, self.limit}
-        outputs = [self.status, self.details, self.plot, self.strategy, self.items, self.rows, self.replies]
+        outputs = [self.status, self.details, self.plot, self.strategy, self.items, self.rows, self.replies, self.stop]
         running = start.click(
             self.run, {*inputs, *self.fields.inputs}, outputs, api_name="compare", concurrency_limit=2, **QUIET
         )
-        running.failure(lambda: views.text("The comparison did not finish.", "note"), outputs=self.status, **PRIVATE)
-        stop.click(None, cancels=[running])
+        running.failure(self.give_up, outputs=[self.status, self.details, self.stop], **PRIVATE)
+        self.stop.click(self.give_up, outputs=[self.status, self.details, self.stop], cancels=[running], **PRIVATE)
         self.strategy.input(self.show_replies, [self.replies, self.strategy], self.items, **PRIVATE)
         download.click(None, self.rows, js="text => tercet.download('comparison.jsonl', text)")
 
@@ -72,7 +72,11 @@ class ComparePage:
             asked *= len(picked)
         if asked > MOST_REPLIES:
             raise UserError(f"That is {asked:,} replies, and the page runs {MOST_REPLIES:,}; use `tercet compare`.")
-        yield {self.status: views.meter(0, 1, "Building the prompts"), self.details: gr.update(visible=False)}
+        yield {
+            self.status: views.meter(0, 1, "Building the prompts"),
+            self.details: gr.update(visible=False),
+            self.stop: gr.update(interactive=True),
+        }
         renderers = {label: services.renderers[label] for label in settings.model}
         experiment = worker.call(Experiment, task, renderers, settings, services.reward)
         done, shown_at = 0, 0.0
@@ -97,7 +101,15 @@ class ComparePage:
             self.items: self.show_replies(replies, best),
             self.rows: "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows),
             self.replies: replies,
+            self.stop: gr.update(interactive=False),
         }
+
+    def give_up(self) -> list[Any]:
+        return [
+            views.text("The comparison did not finish.", "note"),
+            gr.update(visible=False),
+            gr.update(interactive=False),
+        ]
 
     def show_replies(self, replies: list[list[list[str]]], index: int) -> str:
         return views.table(replies[index]) if replies else ""

@@ -117,6 +117,7 @@ class FrozenLinear(nn.Module):
     def __init__(self, product: Product, index: int):
         super().__init__()
         self.product, self.index = product, index
+        self.weight = product.weight  # some models ask it for its type
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.product.part(self.index, inputs)

@@ -1,5 +1,6 @@
 """Run models, shot counts and patterns on the same items."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -176,6 +177,8 @@ def _check_outputs(settings: CompareSettings) -> None:
         if path.is_dir():
             raise UserError(f"{path} is a folder; name a file")
         path.parent.mkdir(parents=True, exist_ok=True)
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise UserError(f"cannot write {path}")
 
 
 def compare(settings: CompareSettings) -> list[dict[str, Any]]:

@@ -72,12 +72,13 @@ class Draft:
         is_free = self.is_working or pattern.once  # a list of steps or questions takes several lines
         markers = self.template.end_markers(renderer, is_free)
         text = renderer.decode(list(tokens), raw=True)
-        ends = [text.find(marker) for marker in markers]
+        start = len(text) - len(text.lstrip())
+        ends = [text.find(marker, start if pattern.cue and not self.is_working else 0) for marker in markers]
         if is_free and renderer.is_base and (invented := NEXT_EXAMPLE.search(text)):
             ends.append(invented.start())
         if self.is_working:
             ends.append(text.lower().find(f"\n{pattern.cue.lower()}"))
         elif self.budget.one_line:
-            ends.append(text.find("\n", len(text) - len(text.lstrip())))
+            ends.append(text.find("\n", start))
         end = min((end for end in ends if end >= 0), default=None)
         return text[:end], end is not None
