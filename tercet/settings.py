@@ -132,6 +132,8 @@ class PPOSettings(TrainSettings):
     """A reward model, or file.py:name for a function (prompts, responses) -> list[float]."""
     reference: Location | None = None
     """The model that the KL penalty holds the policy near (default: --model)."""
+    critic: Literal["shared", "separate"] = "shared"
+    """shared: a value head on the policy. separate: a copy of the reward model, as in InstructGPT; slower."""
     batch_size: Count = 64
     """Episodes per rollout, over all processes."""
     samples_per_prompt: Count = 4

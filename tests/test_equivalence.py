@@ -96,6 +96,9 @@ def test_scores_survive_saving_and_equal_the_plain_classifier(folder, tmp_path, 
         expected = torch.cat([plain(ids).logits[0] for ids in rows])
     close(fast, expected)
     close(load(str(tmp_path), loader=models.load_scorer)(GROUPS), fast)
+    sequences = scorer.sequences(GROUPS)
+    before_each_token = [plain.base_model(ids)[0][0, len(group.prompt) - 1 : -1] for group, _, ids in sequences]
+    close(scorer.values(GROUPS), plain.score(torch.cat(before_each_token))[:, 0])
     if lora_rank == 0:
         fast.mean().backward()
         expected.mean().backward()

@@ -217,3 +217,34 @@ def test_a_faulty_reward_function_is_named(run, function, cause):
 def test_a_model_that_cannot_be_packed_trains_too(run, tmp_path):
     _, rows = run("short", model=make_model(tmp_path / "model", "mamba"), max_steps=3, batch_size=8, max_new_tokens=3)
     assert rows[0]["kl"] == 0 != rows[-1]["kl"]
+
+
+@pytest.mark.parametrize("options", [{"samples_per_prompt": 1}, {"lora_rank": 0, "learning_rate": 0.001}], ids=str)
+def test_a_separate_critic_learns_values_and_the_reward_stays_fixed(
+    run, reward_model, demonstrations, tmp_path, rollouts, options
+):
+    _, rows = run(reward=reward_model, critic="separate", max_steps=30, **options)
+    assert share_good(tmp_path / "out", demonstrations) > 0.8
+    assert abs(rows[0]["kl"]) < 1e-5
+    assert fmean(row["value_loss"] for row in rows[-5:]) < fmean(row["value_loss"] for row in rows[:2]) / 2
+    groups, texts = rollouts[-1].groups, rollouts[-1].texts
+    untrained = models.load_scorer(reward_model, models.load_renderer(reward_model), "fp32")
+    close(rollouts[0].values, untrained.values(rollouts[0].groups))
+    assert (rollouts[-1].values - untrained.values(groups).cpu()).abs().mean() > 0.1
+    first = texts.index("good cat")
+    close(rollouts[-1].scores[first], [score for row in untrained.infer(groups) for score in row][first])
+
+
+def test_a_separate_critic_needs_a_reward_model(run):
+    with pytest.raises(UserError, match="names a function"):
+        run(critic="separate")
+
+
+def test_a_folder_from_before_a_setting_existed_stands_for_its_default(run, reward_model, tmp_path):
+    first, _ = run(reward=reward_model)
+    record = json.loads((tmp_path / "out/settings.json").read_text())
+    del record["identity"]["critic"], record["settings"]["critic"]
+    (tmp_path / "out/settings.json").write_text(json.dumps(record))
+    assert run(reward=reward_model)[0] == first
+    with pytest.raises(UserError, match="another critic"):
+        run(reward=reward_model, critic="separate")

@@ -58,6 +58,10 @@ def _identity(location: str) -> str:
     return location
 
 
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
 def check_is_ours(out: Path, marker: str) -> None:
     """Refuse an --out that is a file, or that holds files but not the one that this command writes first."""
     if out.is_file():
@@ -77,16 +81,20 @@ class Folder:
             for name, value in locations.items()
         }
         recipe = {name: value for name, value in values.items() if name != "out"} | inputs
-        digests = {name: hashlib.sha256(repr(value).encode()).hexdigest()[:16] for name, value in recipe.items()}
+        digests = {name: _digest(value) for name, value in recipe.items()}
         self.record = {"format_version": FORMAT_VERSION, "settings": values, "identity": digests}
         check_is_ours(self.path, "settings.json")
         if (self.path / "settings.json").is_file():
-            self._check_same(read_json(self.path / "settings.json"), digests)
+            self._check_same(read_json(self.path / "settings.json"), digests, settings)
 
-    def _check_same(self, earlier: Any, digests: dict[str, str]) -> None:
+    def _check_same(self, earlier: Any, digests: dict[str, str], settings: Any) -> None:
         if not isinstance(earlier, dict) or "identity" not in earlier:
             raise UserError(f"{self.path} holds files that Tercet did not write; choose another --out")
-        changed = [name for name, digest in earlier["identity"].items() if digests.get(name) != digest]
+        # A setting that is newer than the folder was at its default.
+        defaults = {
+            name: _digest(field.default) for name, field in settings.__pydantic_fields__.items() if name != "out"
+        }
+        changed = [name for name, digest in (defaults | earlier["identity"]).items() if digests.get(name) != digest]
         if changed and (self.path / "summary.json").is_file():
             raise UserError(
                 f"{self.path} holds a finished result made with another {', '.join(changed)}; "

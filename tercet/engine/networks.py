@@ -103,7 +103,7 @@ class TokenOutputs(NamedTuple):
 
     log_probs: Tensor
     entropy: Tensor  # zeros unless asked for
-    values: Tensor  # zeros without a value head
+    values: Tensor  # zeros without a value function
 
 
 def token_log_probs(logits: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
@@ -116,11 +116,12 @@ def token_log_probs(logits: Tensor, targets: Tensor, temperature: float, entropy
 
 
 class Policy(Network):
-    """A language model, and for PPO a value head on the same trunk."""
+    """A language model, and for PPO a value function: a head on the same trunk, or a critic of its own."""
 
     def __init__(self, model: Any, renderer: Renderer, dtype: torch.dtype):
         super().__init__(model, renderer, dtype)
         self.value_head: nn.Linear | None = None
+        self.critic: Scorer | None = None
 
     def add_value_head(self) -> None:
         self.value_head = nn.Linear(self.model.get_output_embeddings().weight.shape[1], 1, device=self.device)
@@ -130,18 +131,22 @@ class Policy(Network):
     def logits(self, states: Tensor) -> Tensor:
         return self.model.get_output_embeddings()(states)
 
-    def forward(self, groups: Sequence[Group], temperature: float = 1.0, entropy: bool = False) -> TokenOutputs:
+    def forward(
+        self, groups: Sequence[Group], temperature: float = 1.0, entropy: bool = False, values: bool = True
+    ) -> TokenOutputs:
         with self.autocast():
             states, pieces = (self._packed if self.packs else self._plain)(groups, temperature, entropy)
         log_probs, spread = torch.cat(pieces, dim=1)
+        if values and self.critic is not None:
+            return TokenOutputs(log_probs, spread, self.critic.values(groups))
         if self.value_head is None:
             return TokenOutputs(log_probs, spread, torch.zeros_like(spread))
         # At a fixed length, so that a step of the head moves the value about as far in any model.
         return TokenOutputs(log_probs, spread, self.value_head(16 * normalize(states.float()))[:, 0])
 
     @torch.no_grad()
-    def infer(self, groups: Sequence[Group], temperature: float = 1.0, entropy: bool = False) -> TokenOutputs:
-        pieces = [self(piece, temperature, entropy) for piece in self.in_pieces(groups)]
+    def infer(self, groups: Sequence[Group], temperature: float = 1.0, **wanted: bool) -> TokenOutputs:
+        pieces = [self(piece, temperature, **wanted) for piece in self.in_pieces(groups)]
         return TokenOutputs(*map(torch.cat, zip(*pieces, strict=True)))
 
     def _packed(self, groups: Sequence[Group], *options: Any) -> tuple[Tensor, list[Tensor]]:
@@ -194,8 +199,23 @@ class Scorer(Network):
                 last = torch.stack([self._plain_probe(ids)[0, -1] for _, _, ids in self.sequences(groups)])
         return self.model.score(last.float())[:, 0]  # in fp32, or close scores would round to ties
 
+    @property
+    def offset(self) -> float:
+        return getattr(self.model.config, "reward_offset", 0.0)
+
+    def values(self, groups: Sequence[Group]) -> Tensor:
+        """As a critic: the score before each reply token, reply after reply."""
+        fed = [Group(group.prompt, [reply[:-1] for reply in group.replies]) for group in groups]
+        with self.autocast():
+            if self.packs:
+                states, paths = self.packed_states(fed)
+                states = states[[place for path in paths for place in path]]
+            else:
+                each = (self._plain_probe(ids)[0, len(group.prompt) - 1 :] for group, _, ids in self.sequences(fed))
+                states = torch.cat(list(each))
+        return self.model.score(states.float())[:, 0] + self.offset
+
     @torch.no_grad()
     def infer(self, groups: Sequence[Group]) -> list[list[float]]:
         scores = iter(torch.cat([self(piece) for piece in self.in_pieces(groups)]).tolist())
-        offset = getattr(self.model.config, "reward_offset", 0.0)
-        return [[next(scores) + offset for _ in group.replies] for group in groups]
+        return [[next(scores) + self.offset for _ in group.replies] for group in groups]

@@ -69,7 +69,11 @@ def _function_reward(path: Path, name: str) -> Reward:
     return reward
 
 
+def is_function(name: str) -> re.Match[str] | None:
+    return re.fullmatch(r"(.+\.py)(?::(.*))?", name)
+
+
 def load_reward(name: str, precision: Precision) -> Reward:
-    if function := re.fullmatch(r"(.+\.py)(?::(.*))?", name):
+    if function := is_function(name):
         return _function_reward(Path(function[1]), function[2] or "")
     return _model_reward(name, precision)

@@ -107,7 +107,7 @@ class Explorer:
         if self.reference is not None:
             return self.reference.infer(groups, self.settings.temperature).log_probs
         with self.policy.adapter.disable_adapter():
-            return self.policy.infer(groups, self.settings.temperature).log_probs
+            return self.policy.infer(groups, self.settings.temperature, values=False).log_probs
 
 
 def assign_credit(episodes: Episodes, settings: PPOSettings) -> tuple[list[Experience], Metrics]:
@@ -119,8 +119,9 @@ def assign_credit(episodes: Episodes, settings: PPOSettings) -> tuple[list[Exper
 
     scores = torch.tensor(episodes.scores) - settings.unfinished_penalty * ~torch.tensor(episodes.stopped)
     kl = padded(episodes.log_probs - episodes.reference_log_probs)
-    centred = losses.centre(scores, settings.samples_per_prompt)
-    rewards = losses.token_rewards(centred, kl, mask, settings.kl_coefficient)
+    if settings.critic == "shared":  # a separate critic starts out predicting the scores as they are
+        scores = losses.centre(scores, settings.samples_per_prompt)
+    rewards = losses.token_rewards(scores, kl, mask, settings.kl_coefficient)
     advantages, returns = losses.gae(rewards, padded(episodes.values), mask, settings.gamma, settings.gae_lambda)
     advantages = losses.whiten(advantages, mask)
 

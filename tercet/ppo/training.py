@@ -1,7 +1,7 @@
 """PPO as in InstructGPT: roll out, assign credit, then take clipped steps.
 
-Two departures save time and memory. The value head shares the policy's trunk, where the paper has a
-separate critic; and scores are centred over each prompt's samples, which leaves the value less to learn.
+By default two departures save time and memory. The value head shares the policy's trunk; and scores are centred
+over each prompt's samples, which leaves the value less to learn. `--critic separate` undoes both.
 """
 
 from collections.abc import Iterator
@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from tercet.engine.folders import Folder
 from tercet.engine.loop import Batches, Metrics, Trainer
-from tercet.engine.models import load_policy, load_renderer, make_trainable
+from tercet.engine.models import load_policy, load_renderer, load_scorer, make_trainable
 from tercet.engine.networks import Policy
 from tercet.engine.replies import load_prompts
-from tercet.engine.rewards import load_reward
+from tercet.engine.rewards import is_function, load_reward
 from tercet.messages import UserError
 from tercet.ppo import losses
 from tercet.ppo.health import Health
@@ -69,6 +69,20 @@ def load_reference(policy: Policy, settings: PPOSettings) -> Policy | None:
     return load_policy(name, renderer, settings.precision, settings.lora_rank)
 
 
+def add_value_function(policy: Policy, settings: PPOSettings) -> None:
+    if settings.critic == "shared":
+        return policy.add_value_head()
+    if is_function(settings.reward):
+        raise UserError("--critic separate starts from a reward model, and --reward names a function")
+    renderer = load_renderer(settings.reward)
+    if renderer.tokenizer.get_vocab() != policy.renderer.tokenizer.get_vocab():
+        raise UserError(f"--critic separate reads the policy's tokens, and {settings.reward} has another vocabulary")
+    if renderer.context < policy.renderer.context:
+        raise UserError(f"--critic separate needs --max-length {renderer.context}, the context of {settings.reward}")
+    policy.critic = load_scorer(settings.reward, renderer, settings.precision, settings.lora_rank)
+    make_trainable(policy.critic, settings.lora_rank)
+
+
 def train(settings: PPOSettings) -> dict[str, Any]:
     """Write the optimised policy to `settings.out`, and return its summary."""
     folder = Folder(settings.out, settings)
@@ -81,7 +95,7 @@ def train(settings: PPOSettings) -> dict[str, Any]:
     torch.manual_seed(settings.seed)
     policy = load_policy(settings.model, renderer, settings.precision, settings.lora_rank)
     make_trainable(policy, settings.lora_rank)
-    policy.add_value_head()
+    add_value_function(policy, settings)
     explorer = Explorer(policy, load_reference(policy, settings), reward, settings)
     batches = Batches(training, settings.batch_size // settings.samples_per_prompt, settings, fill=True)
     trainer = Trainer(policy, settings, folder, settings.peak_rate(LORA_RATE), batches.steps)
