@@ -227,9 +227,9 @@ def test_a_task_of_ones_own_is_saved_and_compared(visit, base, tmp_path, monkeyp
 
     upload("big.jsonl", b" " * 3_000_000)
     expect(toast(page)).to_contain_text("up to 2 MB")
-    upload(
-        "plurals.jsonl", "".join(json.dumps({"input": f"é{n}", "output": f"é{n}s"}) + "\n" for n in range(19)).encode()
-    )
+    rows = [*({"input": f"é{n}", "output": f"é{n}s"} for n in range(19)), {"input": "", "output": "s"}]
+    upload("plurals.jsonl", "\n".join(map(json.dumps, rows)).encode())
+    expect(page.get_by_text("1 with a blank input (plurals.jsonl, line 20)")).to_be_visible()
     items = page.get_by_label("Items")
     expect(items).to_have_value(re.compile("^é0 => é0s\n"))
     items.fill(items.input_value() + "\nmouse => mice")

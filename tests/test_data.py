@@ -163,3 +163,17 @@ def test_checks(check, passes, fails):
 def test_an_answer_counts_as_whole_words_in_any_case():
     assert holds_answer("It is NEW YORK.", ["new york"])
     assert not holds_answer("It is often 100.", ["ten", "10"])
+
+
+def test_reading_a_local_file_tells_nobody(tmp_path, monkeypatch):
+    import datasets
+    import datasets.load
+
+    datasets.Dataset.from_list([{"prompt": "say red"}]).to_parquet(tmp_path / "rows.parquet")
+    sessions = []
+    monkeypatch.setattr(datasets.load, "get_session", lambda: sessions.append(1))
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    assert len(load(DataSettings(data=tmp_path / "rows.parquet"), "prompts")[0]) == 1
+    assert not sessions

@@ -79,9 +79,8 @@ class Services:
             for turn in turns:
                 turn.draft.cancel()
         if self.reward:
-            prompts, replies = [Prompt(prompt=turn.asked) for turn in turns], [[turn.reply] for turn in turns]
-            for turn, [score] in zip(turns, self.worker.call(self.reward, prompts, replies), strict=True):
-                turn.score = score
+            for turn in turns:  # each alone: in bf16 a score depends slightly on what shares its batch
+                [[turn.score]] = self.worker.call(self.reward, [Prompt(prompt=turn.asked)], [[turn.reply]])
 
     def _load(self, label: str) -> Sampler:
         return Sampler(load_policy(self.models[label], self.renderers[label], self.settings.precision))

@@ -2,6 +2,7 @@
 
 import tempfile
 from base64 import b64decode
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from tercet.prompting import library
 from tercet.prompting.tasks import Task, load_task
 
 MOST_BYTES = 2_000_000  # of a task, typed or from a file
-ENDINGS = (".jsonl", ".json", ".parquet")
+ENDINGS = (".jsonl", ".json")  # nothing compressed, whose size says nothing of what it holds
 MEASURES = [("accuracy (exact match)", "accuracy"), ("token F1 (free text)", "f1"), ("reward", "reward")]
 
 
@@ -38,7 +39,7 @@ class TasksPage:
             with gr.Column(scale=5):
                 with gr.Row(equal_height=True):
                     self.source = widgets.task_picker(services, None, "Start from")
-                    upload = gr.Button("Read a file (JSONL, JSON or Parquet)")
+                    upload = gr.Button("Read a file (JSONL or JSON)")
                 items = gr.Textbox(
                     label="Items",
                     info="One a line, with | between accepted answers. Columns pasted from a spreadsheet work too.",
@@ -68,14 +69,17 @@ class TasksPage:
         content, ending = b64decode(encoded), Path(name).suffix.lower()
         _check_size(len(content))
         if ending not in ENDINGS:
-            raise UserError("The page reads JSONL, JSON and Parquet files. Paste a spreadsheet's columns as items.")
+            raise UserError("The page reads JSONL and JSON files. Paste a spreadsheet's columns as items.")
         with tempfile.TemporaryDirectory() as folder, quiet():
             path = Path(folder, f"task{ending}")
             path.write_bytes(content)
             try:
-                return self._form(Path(name).stem, load_task(str(path)))
+                task = load_task(str(path))
             except UserError as error:
                 raise UserError(str(error).replace(str(path), name)) from None
+        if task.dropped:
+            gr.Warning(escape(task.dropped.replace(str(path), name)), duration=None)
+        return self._form(Path(name).stem, task)
 
     @handler
     def save(self, name: str, instruction: str, measure: Any, lines: str, overwrite: bool) -> str:

@@ -42,6 +42,7 @@ def json_rows(path: Path) -> Rows:
 def _library_rows(name: str, path: str, **options: str) -> Rows:
     import datasets  # slow to import, and JSON files do without it
 
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it reports each load, even of a local file
     try:
         table = datasets.load_dataset(path, **{"split": "train", **options})
     except Exception as error:  # the library raises many kinds, for a bad name as for a dead network

@@ -33,6 +33,7 @@ class Task:
     items: list[TaskItem]
     measure: Measure = "accuracy"
     is_chat: bool = False  # a conversation, in which earlier turns are sent too
+    dropped: str = ""  # an account of the file's rows that could not be used, if there were any
 
     @cached_property
     def examples(self) -> list[TaskItem]:
@@ -76,12 +77,14 @@ def load_task(name: str, instruction: str | None = None) -> Task:
         raise UserError(f"no task or file is called {name}; the built-in tasks are {', '.join(BUILT_IN)}")
     source = str(Path(__file__).with_name("builtin") / f"{name}.jsonl") if is_built_in else name
     with quiet() if is_built_in else nullcontext():
-        listed: list[TaskItem] = list(load(DataSettings(data=[source]), "task items")[0])
+        store, tally = load(DataSettings(data=[source]), "task items", lambda item: item)
+    listed: list[TaskItem] = list(store)
     items = merged(listed)
     if len(items) < len(listed):
         say(f"merged repeated inputs, which leaves {len(items)} items")
     if is_built_in:
         task = Task(BUILT_IN[name][0], items, BUILT_IN[name][1], is_chat=name == "chat")
     else:
-        task = Task(_stated(listed, "instruction", name) or "", items, _stated(listed, "measure", name) or "accuracy")
+        stated, measure = (_stated(listed, field, name) for field in ("instruction", "measure"))
+        task = Task(stated or "", items, measure or "accuracy", dropped=str(tally) if tally.dropped else "")
     return task if instruction is None else replace(task, instruction=instruction.strip())
