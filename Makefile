@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: run test lint browser
+.PHONY: run test lint browser bench
 
 # Pass flags with ARGS, as in: make run ARGS="--no-chat --seed 1"
 run: $(VENV)/installed
@@ -17,6 +17,9 @@ browser:
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium; \
 	fi
 
+bench: $(VENV)/installed-bench
+	$(BIN)/python benchmarks/stages.py --old-trl $(VENV)/trl-1.12 $(ARGS)
+
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,4 +32,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	touch $@
+
+# 1.12.0 is the last TRL with PPO. It lies beside the current one, and only PPO's benchmark imports it.
+$(VENV)/installed-bench: $(VENV)/installed-dev
+	$(BIN)/python -m pip install -c constraints.txt trl==1.21.0
+	$(BIN)/python -m pip install --upgrade --no-deps --target $(VENV)/trl-1.12 trl==1.12.0
 	touch $@

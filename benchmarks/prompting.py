@@ -70,7 +70,7 @@ def compare(flags, policy, plain, tokenizer):
     renderer = policy.renderer
     pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
     line_ends = [token for token, piece in enumerate(pieces) if "\n" in piece]
-    print("task, items, Tercet s, generate s (its best batch for each shot count), ratio, same replies")
+    print("task, items, Tercet s, generate s (its best batch for each shot count), ratio, same replies, ratio by shots")
     for name in flags.task:
         task = load_task(name, flags.instruction)
         settings = CompareSettings(model=flags.model, task=name, limit=flags.limit, shots=flags.shots)
