@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from tiny import chat, count_fed, read_rows, script, write_rows
+from tiny import chat, count_fed, script, write_rows
 
 from tercet import reward_model, sft
 from tercet.engine import sampler
+from tercet.engine.folders import read_jsonl
 from tercet.settings import RewardModelSettings, ScoreSettings, SFTSettings
 
 CHROMIUM = shutil.which("chromium")
@@ -82,7 +83,7 @@ def send(page, message, label="Chat message"):
 def download(page, button):
     with page.expect_download() as started:
         press(page, button)
-    return read_rows(Path(started.value.path()))
+    return read_jsonl(Path(started.value.path()))
 
 
 def toast(page):
@@ -135,15 +136,15 @@ def test_a_conversation(visit, instruct, tmp_path, monkeypatch):
     ratings = tmp_path / "saved/ratings.jsonl"
     for thumb, labels in [("Like", [True]), ("Dislike", [False])]:
         page.get_by_label(thumb, exact=True).click()
-        eventually(lambda labels=labels: ratings.exists() and [row["label"] for row in read_rows(ratings)] == labels)
-    assert read_rows(ratings)[0]["response"] == "reply 4"
+        eventually(lambda labels=labels: ratings.exists() and [row["label"] for row in read_jsonl(ratings)] == labels)
+    assert read_jsonl(ratings)[0]["response"] == "reply 4"
     press(page, "Clear")
     expect(texts).to_have_count(0)
     page.get_by_text("Translate “cheese”").click()
     expect(texts).to_have_text(["cheese", "reply 5"])
     assert "French:\nsea otter<|im_end|>" in prompts[-1] and "<c>" not in prompts[-1]
     expect(shown(page, "Task")).to_have_value("translation")
-    assert len(read_rows(tmp_path / "saved/prompts.jsonl")) == 4
+    assert len(read_jsonl(tmp_path / "saved/prompts.jsonl")) == 4
     reveal(page.get_by_role("tab", name="Rank"))
     expect(page.locator("#rank-prompt")).to_contain_text("a < b")  # the chat's prompts come first
 
@@ -236,7 +237,7 @@ def test_a_task_of_ones_own_is_saved_and_compared(visit, base, tmp_path, monkeyp
     page.get_by_label("Description").fill("Write the plural:")
     press(page, "Save task")
     expect(page.locator("#task-status")).to_contain_text("Saved 20 items")
-    assert read_rows(tmp_path / "runs/feedback/tasks/plurals.jsonl")[-1]["instruction"] == "Write the plural:"
+    assert read_jsonl(tmp_path / "runs/feedback/tasks/plurals.jsonl")[-1]["instruction"] == "Write the plural:"
 
     reveal(page.get_by_role("tab", name="Compare"))
     pick(page, "Task", "plurals")
@@ -273,7 +274,7 @@ def test_rank_replies_train_on_them_and_see_the_scores_in_the_chat(visit, sft_mo
     assert sft_model not in "".join(card.inner_html() for card in cards.all())
     press(page, "Save")
     expect(status).to_contain_text("Saved. 1 ranked")
-    assert len(read_rows(folder / "rankings.jsonl")) == 1
+    assert len(read_jsonl(folder / "rankings.jsonl")) == 1
     wanted("say blue")
     page.keyboard.type("4321\n")  # by keyboard, wrongly
     wanted("say green")
@@ -290,14 +291,14 @@ def test_rank_replies_train_on_them_and_see_the_scores_in_the_chat(visit, sft_mo
     page.get_by_label("Your reply").press_sequentially("sir 1 u")
     press(page, "Save")
     expect(status).to_contain_text("4 ranked, 1 written, 1 skipped")
-    for row in read_rows(folder / "rankings.jsonl"):
+    for row in read_jsonl(folder / "rankings.jsonl"):
         assert dict(zip(row["responses"], row["ranks"], strict=True)) == {
             "good cat": 0,
             "good": 0,
             "bad cat": 1,
             "bad": 2,
         }
-    assert [row["messages"] for row in read_rows(folder / "demonstrations.jsonl")] == [chat("say cat", "sir 1 u")]
+    assert [row["messages"] for row in read_jsonl(folder / "demonstrations.jsonl")] == [chat("say cat", "sir 1 u")]
 
     common = {"model": sft_model, "eval_fraction": 0, "precision": "fp32"}
     tuned = sft.train(SFTSettings(data=folder / "demonstrations.jsonl", out=tmp_path / "sft", max_steps=1, **common))

@@ -10,7 +10,7 @@ import pytest
 from gradio_client import Client
 from gradio_client.exceptions import AppError
 from gradio_client.utils import QueueError
-from tiny import chat, count_fed, read_rows, script, write_rows
+from tiny import chat, count_fed, script, write_rows
 
 from tercet.chat_ui import app, guard
 from tercet.chat_ui.desk import Desk
@@ -18,6 +18,7 @@ from tercet.chat_ui.services import Services
 from tercet.cli import main
 from tercet.data.journal import Journal
 from tercet.engine import choices
+from tercet.engine.folders import read_jsonl
 from tercet.messages import UserError
 from tercet.settings import ChatSettings
 
@@ -74,7 +75,7 @@ def test_eight_visitors_get_answers_see_only_their_own_text_and_lose_no_ranking(
     for number, log in enumerate(logs):
         assert log.count("secret") == log.count(f"secret{number}") == 2 and "heard 2" in log
     assert all(sum(f"secret{number}" in prompt for number in range(8)) <= 1 for prompt in prompts)
-    rows = read_rows(tmp_path / "runs/feedback/rankings.jsonl")
+    rows = read_jsonl(tmp_path / "runs/feedback/rankings.jsonl")
     assert len({row["prompt"] for row in rows}) == len(rows) == 24
     assert all(row["ranks"] == [0, 1, 1, 2] for row in rows)
     assert not any("secret" in file.read_text() for file in (tmp_path / "runs/feedback").iterdir())
@@ -167,7 +168,7 @@ def test_undo_takes_back_only_ones_own_judgement_and_a_restart_goes_on(services)
     other.rank([4, 4, 1, 1])
     second = advance(mine)
     mine.undo()
-    assert mine.shown is first and [(row["ranks"], row["split_group"]) for row in read_rows(path)] == [
+    assert mine.shown is first and [(row["ranks"], row["split_group"]) for row in read_jsonl(path)] == [
         ([1, 1, 0, 0], 7)
     ]
     mine.write("the cat")
@@ -192,7 +193,7 @@ def test_a_failed_write_is_not_confirmed_and_leaves_the_file_whole(services, mon
         desk.rank([1, 2, 3, 4])
     assert path.read_bytes() == before and desk.shown is round_
     desk.rank([1, 2, 3, 4])
-    assert len(read_rows(path)) == 2
+    assert len(read_jsonl(path)) == 2
 
 
 def test_writers_that_share_a_file_lose_no_row(tmp_path):
@@ -207,4 +208,4 @@ def test_writers_that_share_a_file_lose_no_row(tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(4)))
-    assert sorted(row["n"] for row in read_rows(path)) == list(range(-1, 20))
+    assert sorted(row["n"] for row in read_jsonl(path)) == list(range(-1, 20))

@@ -6,11 +6,12 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from tiny import close, count_fed, make_other, read_rows, script, write_rows
+from tiny import close, count_fed, make_other, script, write_rows
 from transformers import AutoModelForSeq2SeqLM
 
 from tercet.cli import main
 from tercet.engine import sampler
+from tercet.engine.folders import read_jsonl
 from tercet.evaluation.intervals import share_interval, student_t, wilson
 from tercet.messages import UserError
 from tercet.prompting import compare, results
@@ -40,7 +41,7 @@ def test_the_command_tells_a_better_strategy_from_an_equal_one(base, tmp_path, m
     close([rows[1]["low"], rows[1]["high"]], wilson(1, 40))
     assert rows[0]["difference"] == -1 and rows[0]["prompt_tokens"] < rows[1]["prompt_tokens"]
     assert (tmp_path / "new/plot.png").read_bytes().startswith(b"\x89PNG")
-    replies = read_rows(tmp_path / "replies.jsonl")
+    replies = read_jsonl(tmp_path / "replies.jsonl")
     assert (len(replies), replies[-1]["input"], replies[-1]["response"]) == (120, "n39", "78.")
     main(flags)
     assert f"cannot tell it apart from {base}, 5-shot" in capsys.readouterr().out

@@ -8,6 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from tercet.engine import hardware, sampler
+from tercet.engine.folders import read_jsonl
 from tercet.engine.networks import Policy
 
 CHATML = (
@@ -103,10 +104,6 @@ def count_fed(monkeypatch, pause=0.0):
     return fed
 
 
-def read_rows(path):
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
-
-
 def plain_model(folder, loader=transformers.AutoModelForCausalLM):
     model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     return model.to(hardware.device()).eval()
@@ -143,7 +140,7 @@ def write_rows(path, rows):
 
 
 def read_metrics(folder):
-    return read_rows(folder / "metrics.jsonl")
+    return read_jsonl(folder / "metrics.jsonl")
 
 
 def chat(*turns):

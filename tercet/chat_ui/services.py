@@ -41,8 +41,8 @@ class Services:
         self.worker = Worker()
         self.sampler = lru_cache(MODELS_IN_MEMORY)(self._load)
         self.worker.call(self.sampler, next(iter(self.models)))
-        self.reward_name = settings.reward or reward_model_of(names)
-        self.reward = self.worker.call(load_reward, self.reward_name, settings.precision) if self.reward_name else None
+        reward = settings.reward or reward_model_of(names)
+        self.reward = self.worker.call(load_reward, reward, settings.precision) if reward else None
 
     def start(self, model: str, requests: list[Request]) -> None:
         self.worker.add(partial(self.sampler, model), requests)

@@ -150,9 +150,7 @@ class Policy(Network):
         return TokenOutputs(*map(torch.cat, zip(*pieces, strict=True)))
 
     def _packed(self, groups: Sequence[Group], *options: Any) -> tuple[Tensor, list[Tensor]]:
-        # A reply's last token predicts nothing, so it is not fed.
-        fed = [Group(group.prompt, [reply[:-1] for reply in group.replies]) for group in groups]
-        states, paths = self.packed_states(fed)
+        states, paths = self.packed_states([group.fed() for group in groups])
         replies = [(group, reply) for group in groups for reply in group.replies]
         trained = [
             (path[place], reply[place])
@@ -205,7 +203,7 @@ class Scorer(Network):
 
     def values(self, groups: Sequence[Group]) -> Tensor:
         """As a critic: the score before each reply token, reply after reply."""
-        fed = [Group(group.prompt, [reply[:-1] for reply in group.replies]) for group in groups]
+        fed = [group.fed() for group in groups]
         with self.autocast():
             if self.packs:
                 states, paths = self.packed_states(fed)

@@ -27,6 +27,10 @@ class Group:
     def longest(self) -> int:
         return len(self.prompt) + max(map(len, self.replies), default=0)
 
+    def fed(self) -> "Group":
+        """Without each reply's last token, which predicts nothing."""
+        return Group(self.prompt, [reply[:-1] for reply in self.replies])
+
     def trained(self, reply: list[int]) -> list[int]:
         """The places in a reply that carry a loss."""
         return [place for place in range(len(reply)) if place not in self.untrained]
