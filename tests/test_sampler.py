@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -104,3 +106,11 @@ def test_precision_follows_the_processor(monkeypatch, features, expected):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     assert hardware.compute_dtype("auto") == expected
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the peak is the GPU's there")
+def test_peak_memory_leaves_out_the_process_that_started_this_one():
+    held = torch.ones(2**28)
+    code = "from tercet.engine import hardware; print(hardware.peak_memory_gb())"
+    assert 0.1 < float(subprocess.check_output([sys.executable, "-c", code])) < held.nbytes / 1e9
+    assert hardware.peak_memory_gb() > held.nbytes / 1e9

@@ -69,13 +69,13 @@ class SlotDecoder(Decoder):
         return torch.cat(logits)
 
     def advance(self, tokens: list[int]) -> Tensor:
-        lengths = list(map(len, self.sequences))
-        ids, rows, positions = torch.tensor([tokens, range(len(tokens)), lengths], device=self.policy.device)
+        positions = list(map(len, self.sequences))
         for sequence, token in zip(self.sequences, tokens, strict=True):
             sequence.append(token)
         self.longest += 1
-        states = self.policy.trunk(ids[:, None], positions[:, None], partial(self._step, rows, positions, {}))
-        return self.policy.logits(states[:, 0])
+        for name, stored in self.cache.items():
+            self._room(name, stored)
+        return self._feed(tokens, positions)
 
     def keep(self, slots: list[int]) -> None:
         moves = [(new, old) for new, old in enumerate(slots) if new != old]
@@ -145,11 +145,19 @@ class SlotDecoder(Decoder):
             stored = like.new_zeros(0, like.shape[1], 0, like.shape[3], dtype=self.policy.dtype)
         slots, longest = len(self.sequences), self.longest
         if slots > stored.shape[0] or longest > stored.shape[2]:
-            # Negative padding trims, so room that a finished sequence needed is given back.
-            positions = longest + max(GROWTH, longest // 8)
-            stored = pad(stored, (0, 0, 0, positions - stored.shape[2], 0, 0, 0, slots - stored.shape[0]))
-            self.cache[name] = stored
+            stored = self.cache[name] = self._resized(stored, slots, longest + max(GROWTH, longest // 8))
         return stored
+
+    def _resized(self, stored: Tensor, slots: int, positions: int) -> Tensor:
+        # Negative padding trims, so room that a finished sequence needed is given back.
+        return pad(stored, (0, 0, 0, positions - stored.shape[2], 0, 0, 0, slots - stored.shape[0]))
+
+    def _feed(self, tokens: list[int], positions: list[int]) -> Tensor:
+        return self._next_logits(*torch.tensor([tokens, range(len(tokens)), positions], device=self.policy.device))
+
+    def _next_logits(self, ids: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        states = self.policy.trunk(ids[:, None], positions[:, None], partial(self._step, rows, positions, {}))
+        return self.policy.logits(states[:, 0])
 
     def _step(
         self,
@@ -163,13 +171,13 @@ class SlotDecoder(Decoder):
         scale: float | None,
         window: int | None,
     ) -> Tensor:
-        slots, dtype = len(self.sequences), self.policy.dtype
-        keys, values = self._room((layer, 0), key)[:slots], self._room((layer, 1), value)[:slots]
+        slots, dtype = len(rows), self.policy.dtype
+        keys, values = self.cache[layer, 0][:slots], self.cache[layer, 1][:slots]
         # Not scatter_, which in bf16 copies the whole cache.
         keys[rows, :, positions], values[rows, :, positions] = key[:, :, 0].to(dtype), value[:, :, 0].to(dtype)
         if window not in masks:
             distance = positions.view(-1, 1, 1, 1) - torch.arange(keys.shape[2], device=positions.device)
-            visible = (distance >= 0) & (distance < (window or self.longest))
+            visible = (distance >= 0) & (distance < (window or keys.shape[2]))
             masks[window] = torch.where(visible, 0.0, -torch.inf).to(dtype)
         # Heads that share keys pose as a run of queries, so the keys are read once.
         grouped = query.reshape(slots, key.shape[1], -1, query.shape[3]).to(dtype)

@@ -5,6 +5,7 @@ import gc
 import os
 import platform
 import sys
+from pathlib import Path
 
 import psutil
 import torch
@@ -69,6 +70,8 @@ def peak_memory_gb() -> float:
         return torch.cuda.max_memory_allocated() / 1e9
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset / 1e9
+    if sys.platform == "linux":  # where getrusage would count the peak of the process that started this one
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9

@@ -46,6 +46,13 @@ class OneDNNLinear(nn.Linear):
         return product if self.bias is None else product + self.bias
 
 
+class OneDNNConv1D(Conv1D):
+    """The same for GPT-2, whose weights are [in, out]."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return _OneDNNProduct.apply(inputs, self.weight.T) + self.bias
+
+
 class FusedLoRA(lora.Linear):
     """peft's layer with its scaling and sum folded into the multiply, and no cast of the inputs to fp32."""
 
@@ -54,6 +61,8 @@ class FusedLoRA(lora.Linear):
         if self.disable_adapters:
             return result
         down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
+        if isinstance(self.base_layer, OneDNNLinear | OneDNNConv1D):
+            return result + _OneDNNProduct.apply(_OneDNNProduct.apply(inputs, down) * self.scaling["default"], up)
         low_rank = inputs.flatten(0, -2) @ down.T  # [tokens, rank]
         summed = torch.addmm(result.flatten(0, -2), low_rank, up.T, alpha=self.scaling["default"])
         return summed.view_as(result)
@@ -61,13 +70,12 @@ class FusedLoRA(lora.Linear):
 
 def speed_up_training(model: nn.Module, dtype: torch.dtype) -> None:
     """Only the classes change, so names, weights and saved files stay as they are."""
+    faster: dict[type, type] = {lora.Linear: FusedLoRA}
+    if dtype == torch.float32 and _has_onednn(next(model.parameters())):
+        faster |= {nn.Linear: OneDNNLinear, Conv1D: OneDNNConv1D}
     for name, module in model.named_modules():
-        if type(module) is lora.Linear:
-            module.__class__ = FusedLoRA
-        elif (
-            type(module) is nn.Linear and "lora_" not in name and dtype == torch.float32 and _has_onednn(module.weight)
-        ):
-            module.__class__ = OneDNNLinear
+        if type(module) in faster and "lora_" not in name:
+            module.__class__ = faster[type(module)]
 
 
 def _merged(layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
@@ -125,7 +133,7 @@ class FrozenLinear(nn.Module):
 
 def _linear_layers(module: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Module]]:
     for name, child in module.named_children():
-        if type(child) in (nn.Linear, OneDNNLinear, Conv1D, FusedLoRA):
+        if type(child) in (nn.Linear, OneDNNLinear, Conv1D, OneDNNConv1D, FusedLoRA):
             yield module, name, child
         elif not type(child).__module__.startswith("peft"):  # other wrappers read their layer's weight
             yield from _linear_layers(child)

@@ -136,6 +136,7 @@ def load_policy(name: str, renderer: Renderer, precision: Precision, lora_rank: 
     policy = Policy(model.requires_grad_(False), renderer, dtype)
     if lora_rank is None and policy.packs:
         _for_inference(model, model, dtype)
+    hardware.release_memory()  # the copies made on the way
     return policy
 
 
@@ -147,6 +148,7 @@ def load_scorer(name: str, renderer: Renderer, precision: Precision, lora_rank: 
     scorer = Scorer(model.requires_grad_(False), renderer, dtype)
     if lora_rank is None and scorer.packs:
         _for_inference(model, model.base_model, dtype)
+    hardware.release_memory()
     return scorer
 
 

@@ -1,7 +1,8 @@
 """The two networks of RLHF, around stock transformers models: a policy and a scorer."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from tercet.engine.packing import Group, micro_batches, pack
 from tercet.engine.renderer import Renderer
 from tercet.messages import say
 
-CPU_CHUNK_LOGITS = 2**22  # of the vocabulary head, computed at once
+CPU_CHUNK_LOGITS = 2**23  # of the vocabulary head, computed at once
 GPU_CHUNK_LOGITS = 2**27
 
 
@@ -34,8 +35,8 @@ class Network(nn.Module):
         if not self.packs and not renderer.has_encoder:
             say(f"this {model.config.model_type} model cannot be packed; it takes the plain, slower path")
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+    def autocast(self, cache: bool = True) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=cache)
 
     def frozen(self) -> AbstractContextManager[None]:
         """Faster layers, for a stretch in which no weight changes and no gradient is taken."""
@@ -115,6 +116,15 @@ def token_log_probs(logits: Tensor, targets: Tensor, temperature: float, entropy
     return torch.stack([chosen, spread])
 
 
+def _with_slope(head: Callable[[Tensor, Tensor], Tensor], states: Tensor, targets: Tensor) -> Tensor:
+    """A frozen head's results, keeping each log-probability's gradient [tokens, width] in place of its logits."""
+    free = states.detach().requires_grad_()
+    log_probs, spread = head(free, targets)
+    [slope] = torch.autograd.grad(log_probs.sum(), free)
+    zeros_with_that_slope = ((states - states.detach()).float() * slope).sum(dim=-1)
+    return torch.stack([log_probs.detach() + zeros_with_that_slope, spread.detach()])
+
+
 class Policy(Network):
     """A language model, and for PPO a value function: a head on the same trunk, or a critic of its own."""
 
@@ -163,11 +173,13 @@ class Policy(Network):
         def head(states: Tensor, targets: Tensor) -> Tensor:
             return token_log_probs(self.logits(states), targets, *options)
 
-        # Each chunk's logits are dropped at once, and computed again in the backward pass.
+        # Each chunk's logits are dropped at once. A head that is trained computes them again in the backward pass.
+        is_trained = any(weight.requires_grad for weight in self.model.get_output_embeddings().parameters())
+        apply = _with_slope if states.requires_grad and not is_trained else partial(checkpoint, use_reentrant=False)
         budget = GPU_CHUNK_LOGITS if states.is_cuda else CPU_CHUNK_LOGITS
         size = max(64, budget // self.model.config.get_text_config().vocab_size)
         chunks = zip(states.split(size), targets.split(size), strict=True)
-        return states, [checkpoint(head, *chunk, use_reentrant=False) for chunk in chunks]
+        return states, [apply(head, *chunk) for chunk in chunks]
 
     def _plain(self, groups: Sequence[Group], *options: Any) -> tuple[Tensor, list[Tensor]]:
         states, pieces = [], []

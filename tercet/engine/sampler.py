@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tercet.engine import hardware
 from tercet.engine.decoding import Decoder, SlotDecoder
+from tercet.engine.graphs import GraphDecoder
 from tercet.engine.networks import Policy
 from tercet.engine.plain_decoding import EncoderDecoder, PlainDecoder
 
@@ -126,7 +127,8 @@ class Sampler:
 
     def _new_decoder(self) -> Decoder:
         if self.policy.packs:
-            return SlotDecoder(self.policy, remembered_tokens=self.cache_tokens)
+            kind = GraphDecoder if self.policy.device.type == "cuda" else SlotDecoder
+            return kind(self.policy, remembered_tokens=self.cache_tokens)
         return EncoderDecoder(self.policy) if self.policy.renderer.has_encoder else PlainDecoder(self.policy)
 
     def _drop_finished(self) -> None:
