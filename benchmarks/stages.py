@@ -4,22 +4,21 @@ make bench
 make bench ARGS="--only sft ppo --precision bf16 --repeats 3"
 """
 
-import argparse
-import json
-import os
-import subprocess
-import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 import torch
-from work import WORK, Job, prepare
+import transformers
+from job import run
+from work import WORK, common_flags, prepare, set_up
 
 from tercet.engine import hardware, linear
 
-HERE = Path(__file__).parent
+COLUMNS = ["Work", "TRL, s", "Tercet, s", "Ratio", "TRL, GB", "Tercet, GB", "Ratio"]
+COLUMNS += ["TRL's start-up, s", "Tercet's, s", "Tercet's tokens/s", "Share of the limit, GFLOP/s", "TRL's settings"]
 
 
 def multiply_limit(dtype):
@@ -36,75 +35,74 @@ def multiply_limit(dtype):
     return 2 * size**3 / min(seconds)
 
 
-def run(script, job, flags):
-    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
-    if script == "with_trl.py" and job.stage == "ppo":
-        environment["PYTHONPATH"] = str(Path(flags.old_trl).resolve())
-    done = subprocess.run(
-        [sys.executable, HERE / script, job.as_text()], capture_output=True, text=True, env=environment
-    )
-    if done.returncode:
-        sys.exit(f"{script} failed on {job.as_text()}\n{done.stderr[-3000:]}")
-    result = json.loads(done.stdout.splitlines()[-1])
-    print(script, job.stage, job.precision, job.options, result, file=sys.stderr, flush=True)
-    return result
+def operations(job, groups, tokens):
+    """The weight multiplies that the job needs, in FLOP, with each prompt and each reply counted once."""
+    with torch.device("meta"):
+        shape = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(job.model))
+    trunk = 2 * shape.base_model.num_parameters(exclude_embeddings=True)  # for one token, forward
+    head = 2 * shape.get_output_embeddings().weight.numel()
+    update = 2 if job.lora_rank else 3  # in forward passes: frozen weights need no gradient
+    prompts = sum(len(group.prompt) for group in groups)
+    if job.stage == "sft":
+        return update * (trunk * tokens + head * sum(len(group.trained(group.replies[0])) for group in groups))
+    if job.stage == "sampling":
+        return trunk * (prompts + tokens) + head * tokens
+    if job.stage == "ppo":  # sampling, the reference and the update; the reward; and any critic's values and update
+        replies = tokens - prompts / job.options.get("samples_per_prompt", 4)
+        critic = (1 + update) * ("critic" in job.options)
+        return (2 + update) * (trunk * tokens + head * replies) + (1 + critic) * trunk * tokens
+    return trunk * tokens * (update if job.stage == "reward_model" else 1)
 
 
-def spread(values, digits=1):
-    middle = f"{median(values):.{digits}f}"
-    return f"{middle} ({min(values):.{digits}f} to {max(values):.{digits}f})" if len(values) > 1 else middle
+def spread(values):
+    middle = f"{median(values):.1f}"
+    return f"{middle} ({min(values):.1f} to {max(values):.1f})" if len(values) > 1 else middle
 
 
-def line(label, ours, theirs, share):
-    cells = [label]
-    for name in ("seconds", "memory_gb"):
-        cells += [f"{median(run[name] for run in runs):.1f}" for runs in (theirs, ours)]
-        cells.append(spread([peer[name] / own[name] for peer, own in zip(theirs, ours, strict=True)]))
-    return f"| {' | '.join([*cells, share])} |"
+def compared(name, ours, theirs):
+    ratios = [peer[name] / own[name] for peer, own in zip(theirs, ours, strict=True)]
+    return [*(f"{median(result[name] for result in runs):.1f}" for runs in (theirs, ours)), spread(ratios)]
 
 
-def measure(name, precision, folder, flags):
-    work = WORK[name]
-    rows, operations = prepare(name, folder, flags)
-    jobs = [
-        Job(work.stage, flags.model, str(rows), precision, flags.lora_rank, work.batch_size, options)
-        for options in (*work.ours.values(), *work.peers[precision])
-    ]
-    ours, peers = jobs[: len(work.ours)], jobs[len(work.ours) :]
-    # The peer's settings are listed best first, as found on two cores. Other hardware may differ.
-    trials = [(run("with_trl.py", job, flags), job) for job in (peers if flags.tune else peers[:1])]
+def measure(work, precision, folder, flags):
+    job, groups = prepare(work, folder, precision, flags)
+    ours = [replace(job, options=options) for options in work.ours.values()]
+    peers = [replace(job, options=options) for options in (work.on_gpu if torch.cuda.is_available() else work.on_cpu)]
+    trials = [(run("trl", peer, flags.old_trl), peer) for peer in (peers if flags.tune else peers[:1])]
     first, peer = min(trials, key=lambda trial: trial[0]["seconds"])
     theirs, results = [first], [[] for _ in ours]
     for repeat in range(flags.repeats):  # in turns, so that a slow spell of the machine falls on both
-        theirs += [run("with_trl.py", peer, flags)] if repeat else []
+        theirs += [run("trl", peer, flags.old_trl)] if repeat else []
         for job, runs in zip(ours, results, strict=True):
-            runs.append(run("with_tercet.py", job, flags))
+            runs.append(run("tercet", job))
     limit = multiply_limit(hardware.compute_dtype(precision))
-    for label, runs in zip(work.ours, results, strict=True):
-        share = f"{operations / median(run['seconds'] for run in runs) / limit:.0%} of {limit / 1e9:.0f}"
-        yield line(f"{label}, {precision}", runs, theirs, share if operations else "-")
+    for label, job, runs in zip(work.ours, ours, results, strict=True):
+        seconds, tokens = median(result["seconds"] for result in runs), runs[0]["tokens"]
+        yield [
+            f"{label}, {precision}",
+            *compared("seconds", runs, theirs),
+            *compared("memory_gb", runs, theirs),
+            *compared("start_up", runs, theirs)[:2],
+            f"{tokens / seconds:.0f}",
+            f"{operations(job, groups, tokens) / seconds / limit:.0%} of {limit / 1e9:.0f}",
+            ", ".join(f"{name} {value}" for name, value in peer.options.items()),
+        ]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--only", nargs="+", choices=list(WORK), default=list(WORK))
+    parser = common_flags(__doc__)
     parser.add_argument("--precision", nargs="+", choices=["fp32", "bf16"], default=["fp32", "bf16"])
-    parser.add_argument("--lora-rank", type=int, default=16)
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--tune", action="store_true", help="try all of TRL's settings, and keep its best")
-    parser.add_argument("--old-trl", default="build/trl-1.12", help="a folder that holds trl 1.12.0, for PPO")
-    parser.add_argument("--dolly", default="databricks/databricks-dolly-15k")
-    parser.add_argument("--oasst", default="OpenAssistant/oasst1?lang=en")
-    parser.add_argument("--hh", default="Anthropic/hh-rlhf?data_dir=helpful-base&split=test")
+    parser.add_argument("--old-trl", default=".venv/trl-1.12", help="a folder that holds trl 1.12.0, for PPO")
     flags = parser.parse_args()
-    print("| Work | TRL, s | Tercet, s | Ratio | TRL, GB | Tercet, GB | Ratio | Share of the limit, GFLOP/s |")
-    print("|---" * 8 + "|")
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
+        set_up(flags, Path(folder))
         for name in flags.only:
             for precision in flags.precision:
-                for text in measure(name, precision, Path(folder), flags):
-                    print(text, flush=True)
+                for cells in measure(WORK[name], precision, Path(folder), flags):
+                    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

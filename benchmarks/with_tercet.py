@@ -1,45 +1,71 @@
-"""One job through Tercet's public functions. Prints its time and peak memory."""
+"""One job through Tercet's public functions."""
 
 import json
 import sys
-import tempfile
-import time
 from pathlib import Path
 
-from work import REPLY_TOKENS, Job
+from job import Clock, Job
 
 from tercet import ppo, reward_model, sft
 from tercet.engine import hardware
 from tercet.engine.folders import read_jsonl
-from tercet.engine.models import load_policy, load_renderer
+from tercet.engine.loop import Trainer
+from tercet.engine.models import load_policy, load_renderer, load_scorer
+from tercet.engine.packing import Group
 from tercet.engine.sampler import Request, Sampler
 from tercet.settings import PPOSettings, RewardModelSettings, SFTSettings
 
 
-def train(job, out):
+def time_the_loop(clock):
+    untimed = Trainer.run
+
+    def run(trainer, name, take_step, shown):
+        def timed(step):
+            metrics = take_step(step)
+            clock.tick(lambda folder: trainer.network.adapter.save_pretrained(folder))
+            return metrics
+
+        clock.start()
+        untimed(trainer, name, timed, shown)
+
+    Trainer.run = run
+
+
+def train(job, clock, out):
+    time_the_loop(clock)
     values = {"model": job.model, "data": job.rows, "out": out, "eval_fraction": 0, "batch_size": job.batch_size}
-    values |= {"precision": job.precision, "lora_rank": job.lora_rank, **job.options}
-    if job.stage == "ppo":
-        summary = ppo.train(PPOSettings(reward=job.reward_model, max_steps=1, max_new_tokens=REPLY_TOKENS, **values))
-    elif job.stage == "sft":
-        summary = sft.train(SFTSettings(**values))
-    else:
-        summary = reward_model.train(RewardModelSettings(**values))
-    return {"seconds": summary["train_seconds"], "tokens": summary["tokens"]}
+    values |= {"precision": job.precision, "lora_rank": job.lora_rank, "learning_rate": job.learning_rate}
+    values |= {"max_length": 4096, **job.options}
+    if job.stage == "sft":
+        return sft.train(SFTSettings(**values))["tokens"]
+    if job.stage == "reward_model":
+        return reward_model.train(RewardModelSettings(**values))["tokens"]
+    values |= {"reward": job.reward_model, "max_steps": job.steps, "max_new_tokens": job.reply_tokens}
+    return ppo.train(PPOSettings(**values))["tokens"]
 
 
-def sample(job):
+def sample(job, clock, _):
     renderer = load_renderer(job.model)
     policy = load_policy(job.model, renderer, job.precision)
     renderer.stop_ids = set()  # so that both sides write the same number of tokens
-    prompts = [renderer.prompt_ids([{"role": "user", "content": row["prompt"]}]) for row in read_jsonl(Path(job.rows))]
-    started = time.perf_counter()
-    done = list(Sampler(policy).complete(Request(ids, REPLY_TOKENS, seed=n) for n, ids in enumerate(prompts)))
-    return {"seconds": time.perf_counter() - started, "tokens": sum(len(request.tokens) for request in done)}
+    requests = [Request(row["prompt"], job.reply_tokens, seed=n) for n, row in enumerate(read_jsonl(job.token_ids))]
+    clock.start()
+    tokens = sum(len(request.tokens) for request in Sampler(policy).complete(requests))
+    clock.tick()
+    return tokens
+
+
+def score(job, clock, _):
+    scorer = load_scorer(job.reward_model, load_renderer(job.reward_model), job.precision)
+    groups = [Group(row["prompt"], row["replies"]) for row in read_jsonl(job.token_ids)]
+    clock.start()
+    scorer.infer(groups)
+    clock.tick()
+    return sum(group.tokens for group in groups)
 
 
 if __name__ == "__main__":
     job = Job(**json.loads(sys.argv[1]))
-    with tempfile.TemporaryDirectory() as out:
-        result = sample(job) if job.stage == "sampling" else train(job, out)
-    print(json.dumps(result | {"memory_gb": hardware.peak_memory_gb()}))
+    clock = Clock(job)
+    tokens = {"sampling": sample, "scoring": score}.get(job.stage, train)(job, clock, Path(sys.argv[2]))
+    clock.report(tokens=tokens, memory_gb=hardware.peak_memory_gb())

@@ -1,40 +1,44 @@
-"""One job through TRL, or `generate`. Prints its time and peak memory.
-
-As on Tercet's side, the time runs from the first batch to the last update. Activation checkpointing is off.
-"""
+"""One job through TRL, or plain transformers where TRL has no part. Activation checkpointing is off."""
 
 import json
 import sys
-import tempfile
-import time
 from itertools import combinations
-from pathlib import Path
 
 import peft
 import torch
 import transformers
 import trl
 from datasets import Dataset
+from job import Clock, Job
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
-from work import LONGEST, REPLY_TOKENS, Job
 
 from tercet.engine import hardware
 from tercet.engine.folders import read_jsonl
 
 
-class Clock(transformers.TrainerCallback):
+class Timing(transformers.TrainerCallback):
+    def __init__(self, clock, trainer):
+        self.clock, self.trainer = clock, trainer
+
     def on_train_begin(self, *_, **__):
-        self.started = time.perf_counter()
+        self.clock.start()
 
     def on_step_end(self, *_, **__):
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        self.seconds = time.perf_counter() - self.started
+        self.clock.tick(lambda folder: self.trainer.policy_model.save_pretrained(folder))
 
 
 def load(job, loader, name, is_trained=True, **options):
     is_rounded = job.precision == "bf16" and (job.lora_rank or not is_trained)  # trained weights stay fp32
     return loader.from_pretrained(name, dtype=torch.bfloat16 if is_rounded else torch.float32, **options)
+
+
+def load_tokenizer(job):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.model, padding_side="left")
+    # A rare token: TRL finds a reply's end by the pad token, so it must not be the stop token.
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(len(tokenizer) - 2)
+    return tokenizer
 
 
 def lora(job, task):
@@ -43,116 +47,131 @@ def lora(job, task):
 
 
 def arguments(job, out, rows_per_step):
+    micro = min(job.options["micro"], rows_per_step)
     return {
         "output_dir": out,
         "bf16": job.precision == "bf16",
         "use_cpu": not torch.cuda.is_available(),
         "gradient_checkpointing": False,
-        "per_device_train_batch_size": job.options["micro"],
-        "gradient_accumulation_steps": max(1, rows_per_step // job.options["micro"]),
+        "per_device_train_batch_size": micro,
+        "gradient_accumulation_steps": rows_per_step // micro,
+        "learning_rate": job.learning_rate,
+        "adam_beta2": 0.95,
         "num_train_epochs": 1,
         "save_strategy": "no",
         "report_to": "none",
     }
 
 
-def sft(job, rows, tokenizer, out):
-    data = Dataset.from_list([{"prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in rows])
+def sft(job, rows, out):
+    def labelled(prompt, replies, untrained):
+        labels = [-100 if place in untrained else token for place, token in enumerate(replies[0])]
+        return {"input_ids": prompt + replies[0], "labels": [-100] * len(prompt) + labels}
+
     packed = job.options.get("packed")
-    config = trl.SFTConfig(packing=bool(packed), max_length=packed or LONGEST, **arguments(job, out, job.batch_size))
-    model = load(job, AutoModelForCausalLM, job.model)
-    trainer = trl.SFTTrainer(
-        model, config, train_dataset=data, processing_class=tokenizer, peft_config=lora(job, "CAUSAL_LM")
+    return trl.SFTTrainer(
+        load(job, AutoModelForCausalLM, job.model),
+        trl.SFTConfig(packing=bool(packed), max_length=packed, **arguments(job, out, job.batch_size)),
+        train_dataset=Dataset.from_list([labelled(**row) for row in rows]),
+        processing_class=load_tokenizer(job),
+        peft_config=lora(job, "CAUSAL_LM"),
     )
-    return trainer
 
 
-def reward_model(job, rows, tokenizer, out):
-    def reply(text):
-        return [{"role": "assistant", "content": text}]
-
+def reward_model(job, rows, out):
     pairs = [
-        {"prompt": row["prompt"], "chosen": reply(better), "rejected": reply(worse)}
+        {"chosen_ids": row["prompt"] + better, "rejected_ids": row["prompt"] + worse}
         for row in rows
-        for better, worse in combinations(row["responses"], 2)
+        for better, worse in combinations(row["replies"], 2)
     ]
-    config = trl.RewardConfig(**arguments(job, out, job.batch_size * len(pairs) // len(rows)))
-    model = load(job, AutoModelForSequenceClassification, job.model, num_labels=1)
     return trl.RewardTrainer(
-        model,
-        config,
+        load(job, AutoModelForSequenceClassification, job.model, num_labels=1),
+        trl.RewardConfig(max_length=None, **arguments(job, out, job.batch_size * len(pairs) // len(rows))),
         train_dataset=Dataset.from_list(pairs),
-        processing_class=tokenizer,
+        processing_class=load_tokenizer(job),
         peft_config=lora(job, "SEQ_CLS"),
     )
 
 
-def prompt_ids(rows, tokenizer):
-    turns = [[{"role": "user", "content": row["prompt"]}] for row in rows]
-    return [tokenizer.apply_chat_template(one, add_generation_prompt=True)["input_ids"] for one in turns]
-
-
-def ppo(job, rows, tokenizer, out):
-    from trl.experimental.ppo import PPOConfig, PPOTrainer
-
-    tokenizer.padding_side = "left"
-    tokenizer.pad_token = (
-        tokenizer.unk_token
-    )  # TRL finds a reply's end by the pad token, so it must not be the stop token
+def load_critic(job):
     critic = load(job, AutoModelForSequenceClassification, job.reward_model)
     if job.lora_rank:
         peft.inject_adapter_in_model(lora(job, None), critic.base_model)
         for weight in critic.parameters():
-            if weight.requires_grad and weight is not critic.score.weight:
+            if weight.requires_grad:
                 weight.data = weight.data.float()  # as peft holds the policy's adapter
+        critic.score.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+    return critic
+
+
+def ppo(job, rows, out):
+    from trl.experimental.ppo import PPOConfig, PPOTrainer
+
     config = PPOConfig(
-        total_episodes=job.batch_size,
+        total_episodes=job.batch_size * job.steps,
         local_rollout_forward_batch_size=job.options["rollout"],
-        response_length=REPLY_TOKENS,
+        response_length=job.reply_tokens,
         stop_token="eos",
         temperature=1.0,
+        missing_eos_penalty=1.0,
         num_ppo_epochs=1,
         num_mini_batches=2,
         num_sample_generations=0,
         **arguments(job, out, job.batch_size),
     )
-    data = Dataset.from_dict({"input_ids": prompt_ids(rows, tokenizer)})
-    return PPOTrainer(
+    data = Dataset.from_dict({"input_ids": [row["prompt"] for row in rows]})
+    trainer = PPOTrainer(
         args=config,
-        processing_class=tokenizer,
+        processing_class=load_tokenizer(job),
         model=load(job, AutoModelForCausalLM, job.model),
         ref_model=None,
         reward_model=load(job, AutoModelForSequenceClassification, job.reward_model, is_trained=False),
-        value_model=critic,
+        value_model=load_critic(job),
         train_dataset=data,
         eval_dataset=data,
         peft_config=lora(job, "CAUSAL_LM"),
     )
+    # Left alone, it accumulates over both minibatches, and so takes one update to Tercet's two.
+    trainer.accelerator.gradient_accumulation_steps = max(1, config.gradient_accumulation_steps // 2)
+    return trainer
 
 
-def sample(job, rows, tokenizer):
+def padded_batches(job, sequences, side):
+    """Sorted by length, for the least padding."""
+    tokenizer, ordered, size = load_tokenizer(job), sorted(sequences, key=len), job.options["micro"]
+    parts = ({"input_ids": ordered[start : start + size]} for start in range(0, len(ordered), size))
+    return [tokenizer.pad(part, padding_side=side, return_tensors="pt").to(hardware.device()) for part in parts]
+
+
+def sample(job, rows, clock, _):
     model = load(job, AutoModelForCausalLM, job.model, is_trained=False).to(hardware.device())
-    prompts, size, tokens = prompt_ids(rows, tokenizer), job.options["micro"], 0
-    started = time.perf_counter()
-    for start in range(0, len(prompts), size):
-        batch = tokenizer.pad({"input_ids": prompts[start : start + size]}, padding_side="left", return_tensors="pt")
-        limits = {"min_new_tokens": REPLY_TOKENS, "max_new_tokens": REPLY_TOKENS}
-        output = model.generate(**batch.to(model.device), do_sample=True, top_k=0, top_p=1.0, **limits).cpu()
-        tokens += output.numel() - batch["input_ids"].numel()
-    return {"seconds": time.perf_counter() - started, "tokens": tokens}
+    batches = padded_batches(job, [row["prompt"] for row in rows], "left")
+    limits = {"min_new_tokens": job.reply_tokens, "max_new_tokens": job.reply_tokens}
+    clock.start()
+    for batch in batches:
+        model.generate(**batch, do_sample=True, top_k=0, top_p=1.0, **limits).cpu()
+    clock.tick()
 
 
-def train(job, rows, tokenizer):
-    with tempfile.TemporaryDirectory() as out:
-        trainer = {"sft": sft, "reward_model": reward_model, "ppo": ppo}[job.stage](job, rows, tokenizer, out)
-        trainer.add_callback(clock := Clock())
-        trainer.train()
-    trained = sum(weight.numel() for weight in trainer.model.parameters() if weight.requires_grad)
-    return {"seconds": clock.seconds, "trained": trained, "trl": trl.__version__}
+@torch.inference_mode()
+def score(job, rows, clock, _):
+    model = load(job, AutoModelForSequenceClassification, job.reward_model, is_trained=False).to(hardware.device())
+    model.config.pad_token_id = load_tokenizer(job).pad_token_id
+    batches = padded_batches(job, [row["prompt"] + reply for row in rows for reply in row["replies"]], "right")
+    clock.start()
+    for batch in batches:
+        model(**batch, use_cache=False).logits.cpu()
+    clock.tick()
+
+
+def train(job, rows, clock, out):
+    trainer = {"sft": sft, "reward_model": reward_model, "ppo": ppo}[job.stage](job, rows, out)
+    trainer.add_callback(Timing(clock, trainer))
+    trainer.train()
 
 
 if __name__ == "__main__":
     job = Job(**json.loads(sys.argv[1]))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
-    result = (sample if job.stage == "sampling" else train)(job, read_jsonl(Path(job.rows)), tokenizer)
-    print("\n" + json.dumps(result | {"memory_gb": hardware.peak_memory_gb()}))
+    clock = Clock(job)
+    {"sampling": sample, "scoring": score}.get(job.stage, train)(job, read_jsonl(job.token_ids), clock, sys.argv[2])
+    clock.report(trl=trl.__version__, memory_gb=hardware.peak_memory_gb())

@@ -1,0 +1,86 @@
+"""PPO on the starter set: how long Tercet and TRL take to reach the same held-out `followed`.
+
+python benchmarks/learning.py runs/starter
+
+Both start from that run's SFT model, and take its reward model and its PPO settings.
+"""
+
+import argparse
+import sys
+import tempfile
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from job import Job, watch
+from work import write_rows
+
+from tercet.engine.models import load_renderer
+from tercet.engine.replies import load_prompts
+from tercet.evaluation import following
+from tercet.messages import quiet
+from tercet.recipe import read_recipe
+from tercet.settings import RunSettings
+
+
+def judge(model, recipe):
+    with quiet():
+        return following.summarise(following.judged_replies(replace(recipe.evaluation, model=model), "judging"))
+
+
+def curve(side, job, recipe, old_trl, enough=1.0):
+    """The figures of each snapshot, until `followed` is enough."""
+    points = []
+    with closing(watch(side, job, old_trl)) as reports:
+        for report in (report for report in reports if "step" in report):
+            points.append(report | judge(job.snapshot, recipe))
+            shown = {name: round(points[-1][name], 3) for name in ("step", "seconds", "followed", "correct", "tokens")}
+            print(side, shown, file=sys.stderr, flush=True)
+            if points[-1]["followed"] >= enough:
+                break
+    return points
+
+
+def line(label, level, ours, theirs):
+    own, peer = (next((point for point in points if point["followed"] >= level), None) for points in (ours, theirs))
+    if not own:
+        return f"| {level:.3f}, {label} | - | not reached | - |"
+    cell = "{seconds:.0f} s, step {step}, correct {correct:.2f}".format
+    ratio = f"{(peer or theirs[-1])['seconds'] / own['seconds']:.1f}"
+    if not peer:
+        return f"| {level:.3f}, {label} | not in {theirs[-1]['seconds']:.0f} s | {cell(**own)} | over {ratio} |"
+    return f"| {level:.3f}, {label} | {cell(**peer)} | {cell(**own)} | {ratio} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("run", help="a folder that `tercet run` wrote")
+    parser.add_argument("--recipe", help="the recipe of that run, if not the starter")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16")
+    parser.add_argument("--micro", type=int, default=4, help="TRL's micro-batch")
+    parser.add_argument("--rollout", type=int, default=16, help="TRL's batch in a rollout")
+    parser.add_argument("--old-trl", default=".venv/trl-1.12", help="a folder that holds trl 1.12.0")
+    flags = parser.parse_args()
+    recipe = read_recipe(RunSettings(recipe=flags.recipe, out=flags.run, precision=flags.precision))
+    ppo, renderer = recipe.ppo, load_renderer(recipe.ppo.model)
+    start = judge(ppo.model, recipe)
+    with tempfile.TemporaryDirectory() as folder:
+        rows, snapshot = Path(folder, "rows.jsonl"), Path(folder, "snapshot")
+        prompts, _ = load_prompts(ppo, renderer, ppo.max_new_tokens)
+        write_rows(rows, [prompt.record for prompt in prompts], renderer)
+        renderer.tokenizer.save_pretrained(snapshot)
+        job = Job("ppo", ppo.model, ppo.reward, str(rows), flags.precision, ppo.lora_rank, ppo.batch_size)
+        job = replace(job, steps=ppo.max_steps, reply_tokens=ppo.max_new_tokens, learning_rate=ppo.learning_rate)
+        job.snapshot = str(snapshot)
+        ours = curve("tercet", job, recipe, None)
+        job.options = {"micro": flags.micro, "rollout": flags.rollout}
+        theirs = curve("trl", job, recipe, flags.old_trl, enough=ours[-1]["followed"])
+    print("The SFT model: followed {followed:.3f}, correct {correct:.2f}\n".format(**start))
+    print("| Followed | TRL | Tercet | Ratio |\n|---|---|---|---|")
+    for points in (5, 10):
+        print(line(f"{points} points above SFT", start["followed"] + points / 100, ours, theirs))
+    print(line("where Tercet ends", ours[-1]["followed"], ours, theirs))
+
+
+if __name__ == "__main__":
+    main()
