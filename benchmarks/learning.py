@@ -6,6 +6,7 @@ Both start from that run's SFT model, and take its reward model and its PPO sett
 """
 
 import argparse
+import math
 import sys
 import tempfile
 from contextlib import closing
@@ -28,15 +29,15 @@ def judge(model, recipe):
         return following.summarise(following.judged_replies(replace(recipe.evaluation, model=model), "judging"))
 
 
-def curve(side, job, recipe, old_trl, enough=1.0):
-    """The figures of each snapshot, until `followed` is enough."""
+def curve(side, job, recipe, old_trl, enough=1.0, seconds=math.inf):
+    """The figures of each snapshot, until `followed` is enough or the time is up."""
     points = []
     with closing(watch(side, job, old_trl)) as reports:
         for report in (report for report in reports if "step" in report):
             points.append(report | judge(job.snapshot, recipe))
             shown = {name: round(points[-1][name], 3) for name in ("step", "seconds", "followed", "correct", "tokens")}
             print(side, shown, file=sys.stderr, flush=True)
-            if points[-1]["followed"] >= enough:
+            if points[-1]["followed"] >= enough or report["seconds"] > seconds:
                 break
     return points
 
@@ -59,6 +60,7 @@ def main():
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16")
     parser.add_argument("--micro", type=int, default=4, help="TRL's micro-batch")
     parser.add_argument("--rollout", type=int, default=16, help="TRL's batch in a rollout")
+    parser.add_argument("--patience", type=float, default=6, help="end TRL's run at so many times Tercet's time")
     parser.add_argument("--old-trl", default=".venv/trl-1.12", help="a folder that holds trl 1.12.0")
     flags = parser.parse_args()
     recipe = read_recipe(RunSettings(recipe=flags.recipe, out=flags.run, precision=flags.precision))
@@ -74,7 +76,7 @@ def main():
         job.snapshot = str(snapshot)
         ours = curve("tercet", job, recipe, None)
         job.options = {"micro": flags.micro, "rollout": flags.rollout}
-        theirs = curve("trl", job, recipe, flags.old_trl, enough=ours[-1]["followed"])
+        theirs = curve("trl", job, recipe, flags.old_trl, ours[-1]["followed"], flags.patience * ours[-1]["seconds"])
     print("The SFT model: followed {followed:.3f}, correct {correct:.2f}\n".format(**start))
     print("| Followed | TRL | Tercet | Ratio |\n|---|---|---|---|")
     for points in (5, 10):

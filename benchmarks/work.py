@@ -3,7 +3,6 @@
 import argparse
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 
 import synthetic
 import torch

@@ -82,6 +82,19 @@ def test_adapter_log_probs_and_gradients_equal_pefts(folder, tmp_path):
     same_gradients(policy.adapter, plain)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_new_tokens_get_the_plain_gradient_from_the_head_too(tmp_path, tied):
+    folder = make_model(tmp_path, tie_word_embeddings=tied)
+    policy = models.load_policy(folder, models.load_renderer(folder), "fp32", 4)
+    models.make_trainable(policy, 4, new_tokens=[8, 9])
+    disturb(policy)
+    trained = [weight for weight in policy.parameters() if weight.requires_grad]
+    fast = torch.autograd.grad(policy(GROUPS).log_probs.mean(), trained)
+    policy.model.config._attn_implementation = "eager"
+    for gradients in zip(fast, torch.autograd.grad(plain_log_probs(policy.model, GROUPS).mean(), trained), strict=True):
+        close(*gradients)
+
+
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_scores_survive_saving_and_equal_the_plain_classifier(folder, tmp_path, lora_rank):
     scorer = load(folder, lora_rank, models.load_scorer)
@@ -159,9 +172,10 @@ def test_any_packing_equals_each_sequence_alone(windowed, shapes):
 
 
 @pytest.mark.parametrize("window", [None, 5])
-def test_attention_by_multiplies_equals_the_kernel(monkeypatch, window):
+@pytest.mark.parametrize("kept", [0, 2**18])
+def test_attention_by_multiplies_equals_the_kernel(monkeypatch, window, kept):
     """It serves bf16 only. Its slices are checked in fp32, where a wrong index cannot hide in the rounding."""
-    monkeypatch.setattr(attention, "KEPT_SCORES", 0)
+    monkeypatch.setattr(attention, "KEPT_SCORES", kept)
     monkeypatch.setattr(attention, "SLICE", 16)
     torch.manual_seed(0)
     packed = PackedAttention(pack(GROUPS)[0], torch.device("cpu"))
@@ -169,7 +183,7 @@ def test_attention_by_multiplies_equals_the_kernel(monkeypatch, window):
         if (mask := packed._mask(block, window, torch.float32)) is not None:
             shapes = [(4, block.queries), (2, len(block.keys)), (2, len(block.keys))]
             inputs = [torch.randn(1, *shape, 8, requires_grad=True) for shape in shapes]
-            fast = attention._in_slices(*inputs, mask, 0.3)
+            fast = attention._in_slices(*inputs, attention._slices(mask), 0.3)
             expected = scaled_dot_product_attention(*inputs, mask, scale=0.3, enable_gqa=True)
             close(fast, expected)
             for gradients in zip(
@@ -240,6 +254,21 @@ def test_micro_batches_keep_every_item_and_the_budget(sizes, budget):
     batches = list(micro_batches(sizes, int, budget))
     assert [size for batch in batches for size in batch] == sizes
     assert all(sum(batch) <= budget or len(batch) == 1 for batch in batches)
+
+
+def test_a_frozen_head_runs_once_whatever_weighs_each_token(base):
+    policy, rows = load(base, 4), []
+    disturb(policy)
+    trained = [weight for weight in policy.parameters() if weight.requires_grad]
+    policy.model.lm_head.register_forward_hook(lambda _, inputs, logits: rows.append(len(logits)))
+    log_probs = policy(GROUPS, 0.7).log_probs
+    weights = torch.randn_like(log_probs) / len(log_probs)
+    fast = torch.autograd.grad(log_probs @ weights, trained)
+    assert sum(rows) == len(log_probs)
+    policy.model.config._attn_implementation = "eager"
+    plain = torch.autograd.grad(plain_log_probs(policy.model, GROUPS, 0.7) @ weights, trained)
+    for gradients in zip(fast, plain, strict=True):
+        close(*gradients)
 
 
 def test_the_head_runs_on_reply_tokens_only_and_in_chunks(base, monkeypatch):

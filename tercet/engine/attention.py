@@ -48,23 +48,34 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 def multiplied_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
     """Attention as two multiplies, which on a CPU beat the attention kernel two to three times in bf16.
 
-    Heads that share keys pose as one run of queries, so the keys are read once.
+    Heads that share keys pose as one run of queries, so the keys are read once. The mask covers the last keys.
     """
     grouped = (query * (scale or query.shape[3] ** -0.5)).reshape(*key.shape[:2], -1, query.shape[3])
-    scores = (grouped @ key.mT).view(*query.shape[:3], -1) + mask
+    scores = (grouped @ key.mT).view(*query.shape[:3], -1)
+    scores.detach()[..., key.shape[2] - mask.shape[-1] :].add_(mask)  # unrecorded: a constant changes no gradient
     return (scores.softmax(dim=-1).view(*grouped.shape[:3], -1) @ value).view(*query.shape[:3], -1)
 
 
-def _in_slices(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    """A slice of the queries at a time, with the keys up to its end. Its scores are not kept, but made again."""
-    queries, keys = mask.shape
-    if queries * keys <= KEPT_SCORES:
-        return multiplied_attention(query, key, value, mask, scale)
-    results = []
-    for start in range(0, queries, SLICE):
-        asks, sees = slice(start, start + SLICE), slice(keys - queries + start + SLICE)
-        inputs = query[:, :, asks], key[:, :, sees], value[:, :, sees], mask[asks, sees], scale
-        results.append(checkpoint(multiplied_attention, *inputs, use_reentrant=False))
+Slice = tuple[int, Tensor]  # how many keys some queries see, and the mask from the first key that it hides
+
+
+def _slices(mask: Tensor) -> list[Slice]:
+    """A few queries at a time, each with the keys up to its end, which skips most of the hidden half."""
+    slices, seen = [], mask.shape[1] - len(mask)
+    for rows in mask.split(SLICE if mask.numel() > KEPT_SCORES else len(mask)):
+        seen += len(rows)
+        slices.append((seen, rows[:, int((rows != 0).any(dim=0).byte().argmax()) : seen].contiguous()))
+    return slices
+
+
+def _in_slices(query: Tensor, key: Tensor, value: Tensor, slices: list[Slice], scale: float | None) -> Tensor:
+    """Many scores are not kept for the backward pass, but made again."""
+    if query.shape[2] * key.shape[2] <= KEPT_SCORES:
+        return multiplied_attention(query, key, value, slices[0][1], scale)
+    results = [
+        checkpoint(multiplied_attention, asks, key[:, :, :seen], value[:, :, :seen], mask, scale, use_reentrant=False)
+        for asks, (seen, mask) in zip(query.split(SLICE, dim=2), slices, strict=True)
+    ]
     return torch.cat(results, dim=2)
 
 
@@ -86,7 +97,7 @@ class PackedAttention:
 
     def __init__(self, row: Row, device: torch.device):
         self.row, self.device = row, device
-        self._masks: dict[int | None, list[Tensor | None]] = {}
+        self._masks: dict[int | None, list[Tensor | list[Slice] | None]] = {}
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
@@ -95,12 +106,13 @@ class PackedAttention:
             return self._flash(query.to(value.dtype), key.to(value.dtype), value, scale, window)
         dtype = value.dtype
         if window not in self._masks:
-            self._masks[window] = [self._mask(block, window, dtype) for block in self._blocks]
+            masks = (self._mask(block, window, dtype) for block in self._blocks)
+            self._masks[window] = [m if m is None or m.dtype == torch.float32 else _slices(m) for m in masks]
         queries = query.split([block.queries for block in self._blocks], dim=2)
         results = []
         with torch.autocast(query.device.type, enabled=False):
             for q, k, v, mask in zip(queries, self._seen(key), self._seen(value), self._masks[window], strict=True):
-                if mask is not None and mask.dtype == torch.bfloat16:
+                if isinstance(mask, list):
                     result = _in_slices(q.to(dtype), k.to(dtype), v, mask, scale)
                 else:  # a CPU's attention kernel is faster in fp32, and much faster backward
                     result = scaled_dot_product_attention(

@@ -40,9 +40,9 @@ def tune_cpu_memory() -> None:
     os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
     # glibc returns each large tensor to the system, and the page faults cost a tenth of a training step.
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def release_memory() -> None:
