@@ -1,11 +1,14 @@
 """The `tercet` command. Nothing here imports torch, so help and mistakes in flags answer at once."""
 
 import argparse
+import gc
 import io
 import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from functools import cache
+from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any, NoReturn, get_origin
 
@@ -59,6 +62,15 @@ def _parser() -> Parser:
     return parser
 
 
+@cache
+def _import_libraries() -> None:
+    """Their many objects are never garbage, and searching them would add two seconds to every command."""
+    gc.disable()
+    import_module("tercet.engine.models")
+    gc.freeze()
+    gc.enable()
+
+
 def _run(options: settings.RunSettings) -> None:
     from tercet import pipeline
     from tercet.evaluation.report import describe
@@ -90,6 +102,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         from_file = settings.read_yaml(flags.pop("config")) if "config" in flags else {}
         options = settings.build(kind, from_file | flags)
+        _import_libraries()
         result = resolve_name(function)(options)
         for row in result if isinstance(result, Iterator) else [result]:
             if row and is_main_process():
