@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: run test lint browser bench
+.PHONY: run test lint browser bench bench-gpu
 
 # Pass flags with ARGS, as in: make run ARGS="--no-chat --seed 1"
 run: $(VENV)/installed
@@ -19,6 +19,9 @@ browser:
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python benchmarks/stages.py --old-trl $(VENV)/trl-1.12 $(ARGS)
+
+bench-gpu: $(VENV)/installed-bench
+	$(BIN)/python benchmarks/gpu.py --old-trl $(VENV)/trl-1.12 $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

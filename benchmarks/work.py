@@ -43,7 +43,7 @@ PPO = _micro(2, 4, 8, rollout=32), _micro(16, 8, rollout=32)
 SAME_AS_TRL = {"critic": "separate", "samples_per_prompt": 1}
 WORK = {
     "sft": Work("sft", "demonstrations", 64, 16, {"SFT": {}}, *SFT),
-    "rankings-4": Work("reward_model", "fours", 4, 4, {"Rankings of 4": {}}, *PAIRS),
+    "rankings-4": Work("reward_model", "fours", 12, 4, {"Rankings of 4": {}}, *PAIRS),
     "rankings-9": Work("reward_model", "nines", 1, 1, {"Rankings of 9": {}}, *PAIRS),
     "pairs": Work("reward_model", "pairs", 16, 8, {"HH pairs": {}}, *PAIRS),
     "ppo": Work("ppo", "prompts", 32, 32, {"PPO, separate critic": SAME_AS_TRL, "PPO, defaults": {}}, *PPO),
