@@ -23,6 +23,10 @@ from tercet.messages import quiet
 from tercet.recipe import read_recipe
 from tercet.settings import RunSettings
 
+# TRL reads the reward model in mid-reply, for an unfinished reply's score and for its critic's first values. Those
+# run about 5 too high, and with Tercet's penalty and lambda, TRL's policy learns not to stop.
+FOR_TRL = {"missing_eos_penalty": 10.0, "lam": 1.0}
+
 
 def judge(model, recipe):
     with quiet():
@@ -75,7 +79,7 @@ def main():
         job = replace(job, steps=ppo.max_steps, reply_tokens=ppo.max_new_tokens, learning_rate=ppo.learning_rate)
         job.snapshot = str(snapshot)
         ours = curve("tercet", job, recipe, None)
-        job.options = {"micro": flags.micro, "rollout": flags.rollout}
+        job.options = {"micro": flags.micro, "rollout": flags.rollout, "config": FOR_TRL}
         theirs = curve("trl", job, recipe, flags.old_trl, ours[-1]["followed"], flags.patience * ours[-1]["seconds"])
     print("The SFT model: followed {followed:.3f}, correct {correct:.2f}\n".format(**start))
     print("| Followed | TRL | Tercet | Ratio |\n|---|---|---|---|")

@@ -113,10 +113,10 @@ def ppo(job, rows, out):
         response_length=job.reply_tokens,
         stop_token="eos",
         temperature=1.0,
-        missing_eos_penalty=1.0,
         num_ppo_epochs=1,
         num_mini_batches=2,
         num_sample_generations=0,
+        **job.options.get("config", {}),
         **arguments(job, out, job.batch_size),
     )
     data = Dataset.from_dict({"input_ids": [row["prompt"] for row in rows]})

@@ -239,7 +239,7 @@ def test_sequences_that_share_beginnings_equal_each_alone(windowed, groups):
 def test_remembered_beginnings_give_the_plain_logits(windowed, rounds):
     policy, plain = windowed
     decoder = Sampler(policy).decoder
-    with torch.no_grad():
+    with torch.inference_mode():
         for prompts in rounds:
             first, second = decoder.start(prompts), decoder.advance([5] * len(prompts))
             for slot, prompt in enumerate(prompts):
