@@ -75,7 +75,7 @@ def main():
         prompts, _ = load_prompts(ppo, renderer, ppo.max_new_tokens)
         write_rows(rows, [prompt.record for prompt in prompts], renderer)
         renderer.tokenizer.save_pretrained(snapshot)
-        job = Job("ppo", ppo.model, ppo.reward, str(rows), flags.precision, ppo.lora_rank, ppo.batch_size)
+        job = Job("ppo", ppo.model, ppo.reward[0], str(rows), flags.precision, ppo.lora_rank, ppo.batch_size)
         job = replace(job, steps=ppo.max_steps, reply_tokens=ppo.max_new_tokens, learning_rate=ppo.learning_rate)
         job.snapshot = str(snapshot)
         ours = curve("tercet", job, recipe, None)

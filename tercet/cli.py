@@ -26,6 +26,7 @@ COMMANDS: dict[str, tuple[Any, str]] = {
     "ppo": (settings.PPOSettings, "tercet.ppo:train"),
     "sample": (settings.SampleSettings, "tercet.engine.replies:sample"),
     "score": (settings.ScoreSettings, "tercet.reward_model:score"),
+    "evaluate": (settings.EvaluateSettings, "tercet.cli:_evaluate"),
     "ask": (settings.AskSettings, "tercet.prompting:ask"),
     "compare": (settings.CompareSettings, "tercet.cli:_compare"),
     "chat": (settings.ChatSettings, "tercet.chat_ui:chat"),
@@ -92,6 +93,17 @@ def _compare(options: settings.CompareSettings) -> Iterator[dict[str, Any]]:
         yield from rows
     else:
         print(results.as_text(rows), flush=True)
+
+
+def _evaluate(options: settings.EvaluateSettings) -> Iterator[dict[str, Any]]:
+    from tercet.evaluation.evaluating import evaluate
+    from tercet.evaluation.tables import evaluation_text
+
+    rows = evaluate(options)
+    if options.json:
+        yield from rows
+    else:
+        print(evaluation_text(rows), flush=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -12,8 +12,10 @@ from tercet.engine.folders import FORMAT_VERSION, Folder, absolute, check_is_our
 from tercet.engine.models import load_renderer
 from tercet.engine.replies import load_prompts
 from tercet.engine.rewards import load_reward
+from tercet.engine.texts import load_texts
 from tercet.evaluation import following
 from tercet.messages import UserError, quiet, say
+from tercet.ppo.training import load_objective
 from tercet.recipe import Recipe, rankings_file, read_recipe
 from tercet.reward_model.labeller import label, require_checks
 from tercet.reward_model.training import Ranking
@@ -33,8 +35,11 @@ def _check_later_inputs(recipe: Recipe) -> None:
     renderer = load_renderer(base if ranked.model == recipe.sft.out else ranked.model, ranked.max_length)
     if recipe.rankings is None:
         load(ranked, "comparisons", lambda record: Ranking.of(record, renderer))
-    if recipe.ppo.reward != ranked.out:
-        load_reward(recipe.ppo.reward, recipe.ppo.precision)
+    for name in set(recipe.ppo.reward) - {ranked.out}:
+        load_reward(name, recipe.ppo.precision)
+    load_objective(recipe.ppo.loss)
+    if recipe.ppo.ptx_data:
+        load_texts(recipe.ppo.ptx_data, load_renderer(base), limit=1000)
     if recipe.ppo.reference:
         load_renderer(recipe.ppo.reference)
 

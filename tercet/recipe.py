@@ -56,11 +56,13 @@ def read_recipe(run: RunSettings) -> Recipe:
     if base is None:
         raise UserError(f"{path}: model is required")
     labelled = {"data": rankings_file(run.out)} if "rankings" in recipe else {}
+    optimising = section("ppo", PPOSettings, {"reward": reward_model}, model=sft, out=ppo)
+    optimising.reward = [reward_model if name == "reward_model" else name for name in optimising.reward]
     return Recipe(
         sft=section("sft", SFTSettings, {}, model=base, out=sft),
         rankings=section("rankings", SampleSettings, {"samples_per_prompt": 4}, model=sft) if labelled else None,
         reward_model=section("reward_model", RewardModelSettings, {"model": sft}, out=reward_model, **labelled),
-        ppo=section("ppo", PPOSettings, {"reward": reward_model}, model=sft, out=ppo),
+        ppo=optimising,
         evaluation=(
             section("evaluation", SampleSettings, {"temperature": 0}, model=base) if "evaluation" in recipe else None
         ),

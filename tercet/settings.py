@@ -15,6 +15,7 @@ STRICT = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan
 STARTER_RUN = "runs/starter"
 FEEDBACK_FOLDER = "runs/feedback"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RUBRIC = "Which reply follows the request better, and is more correct and helpful? Length is no merit."
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
@@ -23,7 +24,7 @@ def _as_text(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | int | Path) else value
+    return [value] if isinstance(value, str | int | float | Path) else value
 
 
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
@@ -34,7 +35,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Precision = Literal["auto", "fp32", "bf16"]
-Kind = Literal["demonstrations", "comparisons", "prompts", "task items"]
+Kind = Literal["demonstrations", "comparisons", "prompts", "task items", "texts"]
 Measure = Literal["accuracy", "f1", "reward"]
 Selection = Literal["fixed", "random", "similar"]
 PatternName = Literal["none", "persona", "ask-first", "outline", "summarise", "rewrite", "step-by-step"]
@@ -77,6 +78,52 @@ class SampleSettings(ModelSettings):
     """Sampling temperature; 0 is greedy."""
     seed: Seed = 0
     """Seed of the sampling."""
+    best_of: Count = 1
+    """Each reply is the one that --reward scores highest of so many samples."""
+    reward: Location | None = None
+    """For --best-of: a reward model, a classifier, or file.py:name."""
+
+    def __post_init__(self) -> None:
+        if (self.best_of > 1) != bool(self.reward):
+            raise ValueError("--best-of and --reward go together")
+        if self.best_of > 1 and not self.temperature:
+            raise ValueError("--best-of needs a --temperature above 0, or its samples are all the same")
+
+
+@dataclass(config=STRICT, kw_only=True)
+class EvaluateSettings(DataSettings):
+    """Compare models on the same prompts: checks, signs of degenerate replies, and wins against the first."""
+
+    model: Annotated[Locations, Field(min_length=1)]
+    """Models or run folders; 'MODEL?best_of=N' takes the best of N samples by --reward."""
+    judge: Location | None = None
+    """What picks the better reply: a reward, an instruct model, or an OpenAI-style address such as https://HOST/v1."""
+    judge_model: str | None = None
+    """For an address: the model to ask for. Any key is read from the variable TERCET_JUDGE_KEY."""
+    rubric: str = RUBRIC
+    """What an instruct model is asked of two replies."""
+    reward: Location | None = None
+    """For best-of-n: a reward model, a classifier, or file.py:name."""
+    best_of: Count = 1
+    """Best-of-n for every model."""
+    reference: Location | None = None
+    """The model that KL is measured from (default: the first)."""
+    text: Locations = field(default_factory=list)
+    """Plain text to measure perplexity on."""
+    max_new_tokens: Count = 128
+    """Longest reply, in tokens."""
+    temperature: NonNegative = 0.0
+    """Sampling temperature; 0 is greedy, but for best-of-n, which then samples at 1."""
+    seed: Seed = 0
+    """Seed of the sampling."""
+    precision: Precision = "auto"
+    """auto, fp32 or bf16."""
+    max_length: Count | None = None
+    """Longest prompt plus reply, in tokens; longer rows are dropped (default: the shortest of the models' contexts)."""
+    json: bool = False
+    """Print JSONL instead of a table."""
+    replies: Location | None = None
+    """Write every reply, with its checks and verdict, to this new JSONL file."""
 
 
 @dataclass(config=STRICT, kw_only=True)
@@ -128,8 +175,10 @@ class RewardModelSettings(TrainSettings):
 class PPOSettings(TrainSettings):
     """Stage 3: optimise a model against a reward with PPO."""
 
-    reward: Location
-    """A reward model, or file.py:name for a function (prompts, responses) -> list[float]."""
+    reward: Annotated[Locations, Field(min_length=1)]
+    """Rewards to sum: reward models, classifiers (NAME or NAME:LABEL), or file.py:name for a function."""
+    reward_weights: Annotated[list[float], BeforeValidator(_as_list)] = field(default_factory=list)
+    """A weight for each reward; a negative one makes it a penalty (default: 1 each)."""
     reference: Location | None = None
     """The model that the KL penalty holds the policy near (default: --model)."""
     critic: Literal["shared", "separate"] = "shared"
@@ -143,7 +192,19 @@ class PPOSettings(TrainSettings):
     temperature: Positive = 1.0
     """Temperature of the policy, in sampling and in training."""
     kl_coefficient: NonNegative = 0.05
-    """Weight of the per-token KL penalty."""
+    """Weight of the per-token KL penalty; with --kl-target, where it starts."""
+    kl_target: Positive | None = None
+    """Adapt the KL penalty's weight, to hold the KL near so many nats per reply."""
+    kl_rate: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """With --kl-target: the largest share by which the weight changes in a step."""
+    ptx_data: Locations = field(default_factory=list)
+    """Plain text for PPO-ptx, which adds the pretraining loss to every update."""
+    ptx_coefficient: NonNegative = 1.0
+    """Weight of the pretraining loss."""
+    ptx_batch_size: Count = 4
+    """Windows of text, of up to 128 tokens, per optimiser step."""
+    loss: Location | None = None
+    """file.py:name of a policy loss: (log_probs, old_log_probs, advantages, clip) -> a loss for each token."""
     unfinished_penalty: NonNegative = 1.0
     """Subtracted from the reward of a reply that does not stop."""
     gamma: Fraction = 1.0
@@ -162,6 +223,12 @@ class PPOSettings(TrainSettings):
     """Passes over each rollout."""
 
     def __post_init__(self) -> None:
+        if len(set(self.reward)) < len(self.reward):
+            raise ValueError("--reward names the same reward twice")
+        if len(self.reward_weights) not in (0, len(self.reward)):
+            raise ValueError(f"--reward-weights should have {len(self.reward)} numbers, one for each --reward")
+        if self.kl_target and not self.kl_coefficient:
+            raise ValueError("--kl-target scales --kl-coefficient, which therefore cannot be 0")
         if self.batch_size % self.samples_per_prompt or self.batch_size < 2:
             raise ValueError(
                 f"--batch-size ({self.batch_size}) must be at least 2, "

@@ -12,10 +12,11 @@ from tercet import ppo, sft
 from tercet.engine import models, sampler
 from tercet.engine.packing import Group
 from tercet.engine.replies import sample
+from tercet.evaluation.evaluating import evaluate
 from tercet.messages import UserError
 from tercet.ppo import rollout
 from tercet.reward_model import score
-from tercet.settings import PPOSettings, SampleSettings, ScoreSettings, SFTSettings
+from tercet.settings import EvaluateSettings, PPOSettings, SampleSettings, ScoreSettings, SFTSettings
 
 REWARDS = """
 def good(prompts, responses):
@@ -26,6 +27,12 @@ def short(prompts, responses): return [-len(response) for response in responses]
 def long(prompts, responses): return [len(response) for response in responses]
 def nan(prompts, responses): return [float("nan")] * len(responses)
 def few(prompts, responses): return [1.0]
+def calls(prompts, responses, seen=[]):
+    seen.append(1)
+    return good(prompts, responses) if len(seen) < 4 else [float("inf")] * len(responses)
+def words(prompts, responses): return ["good"] * len(responses)
+def reversed_loss(log_probs, old_log_probs, advantages, clip): return advantages * log_probs
+def mean_loss(log_probs, old_log_probs, advantages, clip): return (advantages * log_probs).mean()
 def broken(prompts, responses): return 1 / 0
 """
 
@@ -185,7 +192,7 @@ def test_an_unfinished_reply_keeps_its_reward_less_the_penalty():
     settings = PPOSettings(
         model="m", data="d", out="o", reward="r", batch_size=3, samples_per_prompt=3, unfinished_penalty=3
     )
-    [experience], _ = rollout.assign_credit(episodes, settings)
+    [experience], _ = rollout.assign_credit(episodes, settings, 0.05)
     close(experience.per_token[3], [1, -2, 1])
 
 
@@ -207,7 +214,13 @@ def test_identical_replies_are_warned_of(run):
 
 @pytest.mark.parametrize(
     ("function", "cause"),
-    [("nan", "not finite"), ("few", "1 scores for"), ("broken", "ZeroDivisionError"), ("absent", "no function")],
+    [
+        ("nan", "not finite"),
+        ("few", "1 scores for"),
+        ("broken", "ZeroDivisionError"),
+        ("absent", "no function"),
+        ("words", "list of numbers"),
+    ],
 )
 def test_a_faulty_reward_function_is_named(run, function, cause):
     with pytest.raises(UserError, match=cause):
@@ -243,8 +256,73 @@ def test_a_separate_critic_needs_a_reward_model(run):
 def test_a_folder_from_before_a_setting_existed_stands_for_its_default(run, reward_model, tmp_path):
     first, _ = run(reward=reward_model)
     record = json.loads((tmp_path / "out/settings.json").read_text())
-    del record["identity"]["critic"], record["settings"]["critic"]
+    for name in ("critic", "reward_weights", "ptx_data", "kl_target", "loss"):
+        del record["identity"][name], record["settings"][name]
     (tmp_path / "out/settings.json").write_text(json.dumps(record))
     assert run(reward=reward_model)[0] == first
     with pytest.raises(UserError, match="another critic"):
         run(reward=reward_model, critic="separate")
+
+
+def test_rewards_are_summed_by_weight_and_logged_apart(run, reward_model, demonstrations, tmp_path):
+    good = f"{tmp_path / 'rewards.py'}:good"
+    summary, rows = run(reward=[reward_model, good], reward_weights=[0.01, -2], max_steps=20)
+    for row in rows:
+        close(row["reward"], 0.01 * row[f"reward/{reward_model}"] - 2 * row[f"reward/{good}"])
+    assert f"held_out_reward/{good}" in summary
+    assert share_good(tmp_path / "out", demonstrations) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"reward": ["a", "b"], "reward_weights": [1]}, "should have 2 numbers"),
+        ({"reward": ["a", "a"]}, "twice"),
+        ({"kl_target": 1, "kl_coefficient": 0}, "cannot be 0"),
+    ],
+)
+def test_settings_that_disagree_are_refused(run, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        run(**options)
+
+
+def test_a_reward_that_fails_later_leaves_the_model_so_far(run, sft_model, tmp_path):
+    with pytest.raises(UserError, match=r"not finite; the model after 3 steps is in .*interrupted"):
+        run("calls", max_steps=9, eval_fraction=0)
+    groups = [Group([5, 6], [[7, 8, 9]])]
+    kept, start = (plain_log_probs(plain_model(name), groups) for name in (tmp_path / "out/interrupted", sft_model))
+    assert (kept - start).abs().max() > 1e-3
+    assert not (tmp_path / "out/summary.json").exists()
+
+
+def test_the_kl_penalty_adapts_toward_its_target(run):
+    options = {"max_steps": 50, "batch_size": 32, "kl_coefficient": 0.2}
+    free, low = run(out="free", **options)[1], run(out="low", kl_target=0.15, **options)[1]
+    assert {row["kl_coefficient"] for row in free} == {0.2}
+    assert low[1]["kl_coefficient"] < 0.2 < low[-1]["kl_coefficient"]
+    assert 0.05 < fmean(row["kl"] for row in low[-15:]) < 0.3 < fmean(row["kl"] for row in free[-15:])
+
+
+def test_the_users_loss_replaces_the_policy_loss(run, demonstrations, tmp_path):
+    run(loss=f"{tmp_path / 'rewards.py'}:reversed_loss", max_steps=15)
+    assert share_good(tmp_path / "out", demonstrations) < 0.2
+    with pytest.raises(UserError, match="a loss for each token"):
+        run(loss=f"{tmp_path / 'rewards.py'}:mean_loss", out="mean")
+
+
+def test_ptx_keeps_plain_text_likely_and_still_learns(run, demonstrations, tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_bytes("\ufeffthe cat sat on a mat\r\n\r\nred blue green one two\r\n".encode())
+    run(max_steps=20, out="plain")
+    _, rows = run(max_steps=20, ptx_data=text)
+    models_ = [tmp_path / "plain", tmp_path / "out"]
+    plain, ptx = evaluate(EvaluateSettings(model=models_, data=demonstrations, text=text, limit=4, max_new_tokens=4))
+    assert ptx["perplexity"] < plain["perplexity"] / 2
+    assert rows[-1]["ptx_loss"] < rows[0]["ptx_loss"]
+    assert share_good(tmp_path / "out", demonstrations) > 0.7
+
+
+def test_a_continuation_is_not_penalised_for_going_on(run, base, rollouts, tmp_path):
+    run("long", model=base, data=write_rows(tmp_path / "raw.jsonl", [{"text": "the cat"}]), max_steps=1)
+    assert max(rollouts[0].lengths) == 8
+    assert all(rollouts[0].stopped)

@@ -9,10 +9,9 @@ from typing import Any
 
 from tercet.chat_ui.services import Services, check
 from tercet.data.records import Prompt, Unusable, assistant
-from tercet.engine.renderer import Renderer
+from tercet.engine.replies import RenderedPrompt, Reply
 from tercet.engine.sampler import Request
 from tercet.messages import UserError, say
-from tercet.prompting.templates import TURN_MARKERS
 
 SPARES = 2  # more samples than are shown, since some come out the same
 UNDONE = 100  # judgements that can be taken back
@@ -23,14 +22,6 @@ class Candidate:
     model: str
     text: str
     is_cut: bool
-
-
-def _text(tokens: list[int], renderer: Renderer) -> tuple[str, bool]:
-    """The reply, and whether a base model has gone on to invent a turn."""
-    whole = text = renderer.decode(tokens)
-    for marker in TURN_MARKERS if renderer.is_base else ():
-        text = text.partition(marker)[0]
-    return text.strip(), text != whole
 
 
 class Round:
@@ -61,18 +52,18 @@ class Round:
         distinct: dict[str, Candidate] = {}
         for model, request in self.requests:
             check(request)
-            text, has_ended = _text(request.tokens, self.services.renderers[model])
-            distinct.setdefault(text, Candidate(model, text, is_cut=not has_ended and not request.stopped))
+            reply = Reply.of(request, self.services.renderers[model])
+            distinct.setdefault(reply.text.strip(), Candidate(model, reply.text.strip(), is_cut=not reply.stopped))
         shown = list(distinct.values())[: self.services.settings.samples_per_prompt]
         return Random(f"order {self.seed}").sample(shown, len(shown))
 
     def _request(self, model: str, index: int) -> Request:
         renderer = self.services.renderers[model]
-        ids = renderer.ids_of(Prompt(prompt=self.prompt.prompt))
+        record = Prompt(prompt=self.prompt.prompt)
+        prompt = RenderedPrompt(record, renderer.ids_of(record))
         limit = min(self.services.settings.max_new_tokens, renderer.context // 2)
-        renderer.check_fits(len(ids), limit)
-        until = (lambda tokens: _text(tokens, renderer)[1]) if renderer.is_base else None
-        return Request(ids, limit, 1.0, f"{index} {self.seed}", until=until)
+        renderer.check_fits(len(prompt.ids), limit)
+        return prompt.request(renderer, limit, 1.0, f"{index} {self.seed}")
 
 
 class Desk:

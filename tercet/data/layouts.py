@@ -177,9 +177,16 @@ def as_task_item(record: AnyRecord) -> TaskItem:
     return replace(item, input=item.input.strip(), outputs=[text.strip() for text in item.outputs if text.strip()])
 
 
+def as_text(record: AnyRecord) -> Text:
+    if not isinstance(record, Text):
+        raise ValueError(f"a {_name(record)} record is not plain text; expected a text field, or a .txt file")
+    return record
+
+
 CONVERTERS: dict[str, Callable[[AnyRecord], Any]] = {
     "demonstrations": as_demonstration,
     "comparisons": as_comparison,
     "prompts": as_prompt,
     "task items": as_task_item,
+    "texts": as_text,
 }

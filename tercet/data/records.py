@@ -121,6 +121,9 @@ class Text:
     text: str
     label: bool | int | str | None = None
 
+    def split_key(self) -> str:
+        return self.text
+
 
 @dataclass(kw_only=True)
 class TaskItem:

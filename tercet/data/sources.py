@@ -57,6 +57,8 @@ def _open(name: str, kind: str, options: dict[str, str]) -> Rows:
     if path.exists() and not path.is_dir():  # a pipe too
         if path.suffix.lower() == ".parquet":
             return _library_rows(name, "parquet", data_files=name)
+        if path.suffix.lower() == ".txt" and kind == "texts":
+            return _library_rows(name, "text", data_files=name, sample_by="paragraph", encoding="utf-8-sig")
         if path.suffix.lower() in FILE_ENDINGS - {".jsonl", ".ndjson", ".json", ".txt"}:
             raise UserError(f"cannot read {name}: Tercet reads JSONL, JSON and Parquet files")
         return json_rows(path)

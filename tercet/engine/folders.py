@@ -11,7 +11,7 @@ from tercet.data import starter
 from tercet.messages import UserError, is_main_process, say
 
 FORMAT_VERSION = 1
-PATHS = ("model", "data", "reward", "reference")
+PATHS = ("model", "data", "reward", "reference", "ptx_data", "loss")
 
 
 def read_json(path: Path) -> Any:
@@ -50,7 +50,7 @@ def _identity(location: str) -> str:
         path, options = Path(name), location[len(name) :]
         if name and path.is_dir():
             if (path / "settings.json").is_file():
-                return str(read_json(path / "settings.json").get("identity"))
+                return str(read_json(path / "settings.json").get("identity")) + options
             return str(sorted((file.name, file.stat().st_size) for file in path.iterdir())) + options
         if path.is_file():
             with path.open("rb") as file:
@@ -60,6 +60,18 @@ def _identity(location: str) -> str:
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def was_trained_against(reward: str, model: str, chosen_by: str | None = None) -> bool:
+    """Whether PPO optimised the model, or one that it came from, against this reward; or best-of-n used it."""
+    identity, seen = _identity(reward), set()
+    while (path := Path(model, "settings.json").resolve()).is_file() and path not in seen:
+        seen.add(path)
+        record = read_json(path)
+        if _digest([identity]) in (record.get("identity", {}).get("reward"), *record.get("rewards", ())):
+            return True
+        model = record.get("settings", {}).get("model", model)
+    return chosen_by is not None and _identity(chosen_by) == identity
 
 
 def check_is_ours(out: Path, marker: str) -> None:
@@ -83,6 +95,8 @@ class Folder:
         recipe = {name: value for name, value in values.items() if name != "out"} | inputs
         digests = {name: _digest(value) for name, value in recipe.items()}
         self.record = {"format_version": FORMAT_VERSION, "settings": values, "identity": digests}
+        if len(inputs.get("reward", ())) > 1:
+            self.record["rewards"] = [_digest([one]) for one in inputs["reward"]]
         check_is_ours(self.path, "settings.json")
         if (self.path / "settings.json").is_file():
             self._check_same(read_json(self.path / "settings.json"), digests, settings)
@@ -91,9 +105,9 @@ class Folder:
         if not isinstance(earlier, dict) or "identity" not in earlier:
             raise UserError(f"{self.path} holds files that Tercet did not write; choose another --out")
         # A setting that is newer than the folder was at its default.
-        defaults = {
-            name: _digest(field.default) for name, field in settings.__pydantic_fields__.items() if name != "out"
-        }
+        fields = settings.__pydantic_fields__.items()
+        defaults = {name: _digest(field.get_default(call_default_factory=True)) for name, field in fields}
+        defaults.pop("out", None)
         changed = [name for name, digest in (defaults | earlier["identity"]).items() if digests.get(name) != digest]
         if changed and (self.path / "summary.json").is_file():
             raise UserError(

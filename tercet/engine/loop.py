@@ -24,6 +24,7 @@ from tercet.settings import TrainSettings
 
 Example = TypeVar("Example")
 Metrics = dict[str, float]
+Measure = Callable[[nn.Module, list[Example]], dict[str, Tensor]]
 
 MAX_GRADIENT_NORM = 1.0
 WARMUP_SHARE = 0.05
@@ -76,20 +77,27 @@ class Trainer:
         with progress(name, self.steps, "step") as bar:
             for step in range(self.steps):
                 rate = self.optimiser.param_groups[0]["lr"] = self._rate(step)
-                metrics = take_step(step)
+                try:
+                    metrics = take_step(step)
+                except UserError as error:  # such as a failed reward; the weights are those of the last update
+                    if not step or not self.accelerator.is_main_process:
+                        raise
+                    models.save(self.network, self.settings.model, kept := self.folder.path / "interrupted")
+                    raise UserError(f"{error}; the model after {step} steps is in {kept}") from error
                 self.seconds = time.perf_counter() - start
                 self._log({"step": step + 1, **metrics, "learning_rate": rate, "seconds": self.seconds})
                 bar.set_postfix({key: f"{metrics[key]:.3g}" for key in shown}, refresh=False)
                 bar.update()
 
-    def update(
+    def accumulate(
         self,
         examples: Sequence[Example],
         tokens: Callable[[Example], int],
-        measure: Callable[[nn.Module, list[Example]], dict[str, Tensor]],
+        measure: Measure[Example],
         count: int,
+        is_last: bool = False,
     ) -> Metrics:
-        """One optimiser step on the "loss" that `measure` returns.
+        """Add the gradient of the "loss" that `measure` returns to that of the next update.
 
         It returns sums, which are divided by `count`, that of the whole batch. So no split of the batch,
         into micro-batches or over processes, changes the gradient.
@@ -100,17 +108,23 @@ class Trainer:
         pieces = list(micro_batches(mine or examples[:1], tokens, hardware.micro_batch_tokens(self.network.dtype)))
         totals: Counter[str] = Counter()
         for piece in pieces:
-            with nullcontext() if piece is pieces[-1] else self.accelerator.no_sync(self.wrapped):
+            with nullcontext() if is_last and piece is pieces[-1] else self.accelerator.no_sync(self.wrapped):
                 sums = measure(self.wrapped, piece)
                 self.accelerator.backward(sums["loss"] * weight * processes)  # DDP averages over processes
             totals.update({name: value.detach() * weight for name, value in sums.items()})
+        self.tokens += sum(map(tokens, examples))
+        return {name: float(self.accelerator.reduce(value, "sum")) for name, value in totals.items()}
+
+    def update(
+        self, examples: Sequence[Example], tokens: Callable[[Example], int], measure: Measure[Example], count: int
+    ) -> Metrics:
+        """Accumulate, and take one optimiser step."""
+        means = self.accumulate(examples, tokens, measure, count, is_last=True)
         norm = float(nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True))
         if not math.isfinite(norm):
             raise UserError("training diverged: the gradient is not finite; try a lower --learning-rate")
         self.optimiser.step()
         self.optimiser.zero_grad()
-        self.tokens += sum(map(tokens, examples))
-        means = {name: float(self.accelerator.reduce(value, "sum")) for name, value in totals.items()}
         return {**means, "gradient_norm": norm}
 
     def finish(self, figures: Callable[[], dict[str, Any]]) -> dict[str, Any]:

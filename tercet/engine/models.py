@@ -55,11 +55,36 @@ def _base_of(name: str) -> str:
     return peft.PeftConfig.from_pretrained(name).base_model_name_or_path if adapter else name
 
 
+def _has_encoder(config: Any) -> bool:
+    return config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+
+
+def _classifies(config: Any) -> bool:
+    return any("Classification" in kind for kind in config.architectures or ())
+
+
+def is_writer(name: str) -> bool:
+    """Whether it is a language model, and not a reward model or a classifier, with or without a :LABEL."""
+    if ":" in Path(name).name and not Path(name).exists():
+        return False
+    with loading(name):
+        if _base_of(name) != name:
+            return peft.PeftConfig.from_pretrained(name).task_type != "SEQ_CLS"
+        return not _classifies(transformers.AutoConfig.from_pretrained(name))
+
+
+def is_decoder_scorer(name: str) -> bool:
+    """Whether it is for `load_scorer`: neither an encoder, nor a classifier with several labels."""
+    with loading(name):
+        config = transformers.AutoConfig.from_pretrained(_base_of(name))
+        return not _has_encoder(config) and not (_classifies(config) and config.num_labels > 1)
+
+
 def load_renderer(name: str, max_length: int | None = None, may_encode: bool = False) -> Renderer:
     """`may_encode` allows an encoder-decoder, which Tercet can prompt but not train."""
     with loading(name):
         config = transformers.AutoConfig.from_pretrained(_base_of(name))
-        has_encoder = config.is_encoder_decoder or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        has_encoder = _has_encoder(config)
         if has_encoder and not (may_encode and config.is_encoder_decoder):
             raise UserError(f"{name} is a {config.model_type} model; Tercet needs a decoder-only model")
         has_own = not Path(name).is_dir() or any(Path(name).glob("tokenizer*"))
@@ -92,7 +117,7 @@ def _read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = 
                 parameter.data = parameter.data.to(dtype)
             return merged
         config = transformers.AutoConfig.from_pretrained(name)
-        is_scorer = any("Classification" in kind for kind in config.architectures or ())
+        is_scorer = _classifies(config)
         if scorer and not new_head and not (is_scorer and config.num_labels == 1):
             raise UserError(f"{name} is not a reward model: it has no head that gives one score")
         if is_scorer and not scorer:

@@ -17,6 +17,7 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '\\nAssistant:' }}{% endif %}"
 )
+TURN_MARKERS = ("\nUser:", "\nAssistant:", "\nSystem:")
 # A Unicode noncharacter. Put inside a control token's spelling, it makes the halves encode as plain text.
 BREAK = "\ufdd0"
 
@@ -99,6 +100,13 @@ class Renderer:
         text = self.tokenizer.decode([self.end_id, *ids], clean_up_tokenization_spaces=False)
         text = text.removeprefix(self.tokenizer.decode([self.end_id]))  # it kept any leading space
         return text if raw else text.removeprefix(self._lead)
+
+    def own_turn(self, reply_ids: list[int]) -> tuple[str, bool]:
+        """The reply as text, and whether it was cut: a base model does not stop, but invents the next turn."""
+        whole = text = self.decode(reply_ids)
+        for marker in TURN_MARKERS if self.is_base else ():
+            text = text.partition(marker)[0]
+        return text, text != whole
 
     def check_fits(self, tokens: int, reserved: int = 0) -> None:
         if tokens + reserved > self.context:

@@ -1,16 +1,15 @@
-"""The reward: a reward model or the user's function. Both read text, so tokenizers need not match."""
+"""A reward: a reward model, a classifier or the user's function. All read text, so tokenizers need not match."""
 
-import importlib.util
 import math
-import re
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from tercet.data.records import Prompt
-from tercet.engine.models import load_renderer, load_scorer
+from tercet.engine.classifiers import Classifier
+from tercet.engine.models import is_decoder_scorer, load_renderer, load_scorer
 from tercet.engine.packing import Group
+from tercet.engine.user_code import import_function, is_function
 from tercet.messages import UserError
 from tercet.settings import Precision
 
@@ -35,45 +34,56 @@ def _model_reward(name: str, precision: Precision) -> Reward:
     return reward
 
 
-def _import_function(path: Path, name: str) -> Any:
-    spec = importlib.util.spec_from_file_location(f"tercet_reward_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise UserError(f"no such file: {path}")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))  # so that it can import its neighbours, as a script can
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise UserError(f"{path} failed to load: {error!r}") from error
-    if not callable(getattr(module, name, None)):
-        raise UserError(f"{path} has no function {name!r}; write the reward as file.py:name")
-    return getattr(module, name)
-
-
-def _function_reward(path: Path, name: str) -> Reward:
-    function = _import_function(path, name)
+def _function_reward(name: str) -> Reward:
+    function = import_function(name)
 
     def reward(prompts: list[Prompt], responses: list[list[str]]) -> list[list[float]]:
         repeated = [prompt.prompt for prompt, texts in zip(prompts, responses, strict=True) for _ in texts]
+        result = function(repeated, [*chain(*responses)])
         try:
-            scores = [float(score) for score in function(repeated, [text for row in responses for text in row])]
-        except Exception as error:
-            raise UserError(f"the reward {name} failed: {error!r}") from error
+            scores = [float(score) for score in result]
+        except Exception as error:  # a generator runs only now
+            raise UserError(f"the reward {name} should give a list of numbers: {error!r}") from error
         if len(scores) != len(repeated):
             raise UserError(f"the reward {name} gave {len(scores)} scores for {len(repeated)} responses")
-        if not all(map(math.isfinite, scores)):
-            raise UserError(f"the reward {name} gave a score that is not finite")
         each = iter(scores)
         return [[next(each) for _ in texts] for texts in responses]
 
     return reward
 
 
-def is_function(name: str) -> re.Match[str] | None:
-    return re.fullmatch(r"(.+\.py)(?::(.*))?", name)
+def _load(name: str, precision: Precision) -> Reward:
+    if is_function(name):
+        return _function_reward(name)
+    model, _, label = name.rpartition(":")
+    if model and not Path(name).exists():
+        return Classifier(model, label)
+    return _model_reward(name, precision) if is_decoder_scorer(name) else Classifier(name)
 
 
 def load_reward(name: str, precision: Precision) -> Reward:
-    if function := is_function(name):
-        return _function_reward(Path(function[1]), function[2] or "")
-    return _model_reward(name, precision)
+    unchecked = _load(name, precision)
+
+    def reward(prompts: list[Prompt], responses: list[list[str]]) -> list[list[float]]:
+        scores = unchecked(prompts, responses)
+        if not all(map(math.isfinite, chain(*scores))):
+            raise UserError(f"the reward {name} gave a score that is not finite")
+        return scores
+
+    return reward
+
+
+class Mixture:
+    """A weighted sum of rewards."""
+
+    def __init__(self, names: Sequence[str], weights: Sequence[float], precision: Precision):
+        self.rewards = {name: load_reward(name, precision) for name in names}
+        self.weights = dict(zip(names, weights or [1.0] * len(names), strict=True))
+
+    def parts(self, prompts: list[Prompt], responses: list[list[str]]) -> list[dict[str, float]]:
+        """For each response in turn, its unweighted score from each reward."""
+        columns = [chain(*reward(prompts, responses)) for reward in self.rewards.values()]
+        return [dict(zip(self.rewards, scores, strict=True)) for scores in zip(*columns, strict=True)]
+
+    def total(self, parts: dict[str, float]) -> float:
+        return sum(self.weights[name] * score for name, score in parts.items())

@@ -2,13 +2,7 @@
 
 from typing import Any
 
-
-def _number(value: float | None, digits: int = 2) -> str:
-    return "-" if value is None else f"{value:.{digits}f}"
-
-
-def _with_interval(value: float | None, interval: list[float] | None) -> str:
-    return f"{value:.2f} ({interval[0]:.2f} to {interval[1]:.2f})" if interval else "-"
+from tercet.evaluation.tables import number, with_interval
 
 
 def _verdict(rate: str, change: dict[str, float]) -> str:
@@ -20,19 +14,19 @@ def _verdict(rate: str, change: dict[str, float]) -> str:
 def describe(summary: dict[str, Any]) -> str:
     sft, reward, ppo = (summary["stages"][name] for name in ("sft", "reward_model", "ppo"))
     lines = [
-        f"SFT           held-out loss {_number(sft['held_out_loss_before'])} -> {_number(sft['held_out_loss'])}, "
-        f"stop rate {_number(sft['stop_rate'])}",
-        f"Reward model  held-out accuracy {_with_interval(reward['accuracy'], reward['accuracy_interval'])}; "
-        f"longer wins {_number(reward['longer_wins'])}, shorter wins {_number(reward['shorter_wins'])}",
-        f"PPO           held-out reward {_number(ppo['held_out_reward_before'])} -> "
-        f"{_number(ppo['held_out_reward'])}, KL {_number(ppo['held_out_kl'])} nats",
+        f"SFT           held-out loss {number(sft['held_out_loss_before'])} -> {number(sft['held_out_loss'])}, "
+        f"stop rate {number(sft['stop_rate'])}",
+        f"Reward model  held-out accuracy {with_interval(reward['accuracy'], reward['accuracy_interval'])}; "
+        f"longer wins {number(reward['longer_wins'])}, shorter wins {number(reward['shorter_wins'])}",
+        f"PPO           held-out reward {number(ppo['held_out_reward_before'])} -> "
+        f"{number(ppo['held_out_reward'])}, KL {number(ppo['held_out_kl'])} nats",
         *(f"              warning: {warning}" for warning in ppo["warnings"]),
         "",
         f"Greedy replies to {summary['models']['ppo']['n']} held-out prompts, with 95% intervals",
         f"{'model':<7}{'followed':<22}{'correct':<22}{'stopped':<9}tokens",
     ]
     for name, row in summary["models"].items():
-        followed, correct = (_with_interval(row[rate], row[f"{rate}_interval"]) for rate in ("followed", "correct"))
+        followed, correct = (with_interval(row[rate], row[f"{rate}_interval"]) for rate in ("followed", "correct"))
         lines.append(f"{name:<7}{followed:<22}{correct:<22}{row['stopped']:<9.2f}{row['tokens']:.1f}")
     lines += ["", "PPO against SFT, on the same prompts"]
     lines += [_verdict(rate, change) for rate, change in summary["ppo_against_sft"].items()]

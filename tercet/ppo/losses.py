@@ -19,6 +19,11 @@ def token_rewards(scores: Tensor, kl: Tensor, mask: Tensor, kl_coefficient: floa
     return rewards.scatter_add(1, mask.sum(dim=1, keepdim=True) - 1, scores[:, None])
 
 
+def adapted_kl_coefficient(coefficient: float, kl: float, target: float, rate: float) -> float:
+    """A proportional controller (Ziegler et al. 2019): it rises while the KL is above its target, and falls below."""
+    return coefficient * (1 + rate * max(-1.0, min(1.0, kl / target - 1)))
+
+
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
     """Generalised advantage estimation. Returns (advantages, returns); past an episode's end all is 0."""
     rewards, values = torch.where(mask, rewards, 0), torch.where(mask, values, 0)

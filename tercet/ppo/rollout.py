@@ -1,5 +1,6 @@
 """Sample replies from the policy, score them, and work out what each token earned."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from statistics import fmean
@@ -14,7 +15,7 @@ from tercet.engine.loop import Metrics
 from tercet.engine.networks import Policy
 from tercet.engine.packing import Group
 from tercet.engine.replies import RenderedPrompt
-from tercet.engine.rewards import Reward
+from tercet.engine.rewards import Mixture
 from tercet.engine.sampler import Request, Sampler
 from tercet.ppo import losses
 from tercet.settings import PPOSettings
@@ -31,6 +32,7 @@ class Episodes(NamedTuple):
     reference_log_probs: Tensor
     values: Tensor
     entropy: Tensor
+    parts: Sequence[dict[str, float]] = ()  # of each score, unweighted
 
     @property
     def lengths(self) -> list[int]:
@@ -40,8 +42,10 @@ class Episodes(NamedTuple):
         texts = iter(self.texts)
         by_prompt = [[*islice(texts, len(group.replies))] for group in self.groups]
         compared = by_prompt if len(by_prompt[0]) > 1 else [self.texts]
+        names = self.parts[0] if self.parts and len(self.parts[0]) > 1 else {}
         return {
             "reward": fmean(self.scores),
+            **{f"reward/{name}": fmean(parts[name] for parts in self.parts) for name in names},
             "kl": float((self.log_probs - self.reference_log_probs).sum()) / len(self.texts),  # nats per reply
             "entropy": float(self.entropy.mean()),
             "length": fmean(self.lengths),
@@ -63,7 +67,7 @@ class Experience:
 class Explorer:
     policy: Policy
     reference: Policy | None  # None where it is the policy with its adapter switched off
-    reward: Reward
+    reward: Mixture
     settings: PPOSettings
 
     def explore(self, prompts: list[RenderedPrompt], seeds: list[str], samples: int) -> Episodes:
@@ -73,24 +77,26 @@ class Explorer:
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
         with policy.frozen():
-            finished = list(Sampler(policy).complete(request for row in requests for request in row))
+            finished = list(Sampler(policy).complete(chain(*requests)))
         groups = [Group(row[0].prompt, [request.tokens for request in row]) for row in requests]
         texts = [
             [policy.renderer.decode(reply, prompt.record.raw) for reply in group.replies]
             for prompt, group in zip(prompts, groups, strict=True)
         ]
-        scores = self.reward([prompt.record for prompt in prompts], texts)
+        parts = self.reward.parts([prompt.record for prompt in prompts], texts)
+        are_raw = [prompt.record.raw for prompt in prompts for _ in range(samples)]  # these need no ending
         # Computed as the update will compute them, so that the ratio starts at 1 in any precision.
         old = policy.infer(groups, settings.temperature, entropy=True)
         return Episodes(
             groups=groups,
             texts=[text for row in texts for text in row],
-            stopped=[request.stopped for request in finished],
-            scores=[score for row in scores for score in row],
+            stopped=[request.stopped or is_raw for request, is_raw in zip(finished, are_raw, strict=True)],
+            scores=list(map(self.reward.total, parts)),
             log_probs=old.log_probs.cpu(),
             reference_log_probs=self._reference_log_probs(groups).cpu(),
             values=old.values.cpu(),
             entropy=old.entropy.cpu(),
+            parts=parts,
         )
 
     def rollout(self, prompts: list[RenderedPrompt], step: int) -> Episodes:
@@ -110,7 +116,7 @@ class Explorer:
             return self.policy.infer(groups, self.settings.temperature, values=False).log_probs
 
 
-def assign_credit(episodes: Episodes, settings: PPOSettings) -> tuple[list[Experience], Metrics]:
+def assign_credit(episodes: Episodes, settings: PPOSettings, kl_coefficient: float) -> tuple[list[Experience], Metrics]:
     lengths = torch.tensor(episodes.lengths)
     mask = torch.arange(int(lengths.max())) < lengths[:, None]  # [episodes, tokens]
 
@@ -121,7 +127,7 @@ def assign_credit(episodes: Episodes, settings: PPOSettings) -> tuple[list[Exper
     kl = padded(episodes.log_probs - episodes.reference_log_probs)
     if settings.critic == "shared":  # a separate critic starts out predicting the scores as they are
         scores = losses.centre(scores, settings.samples_per_prompt)
-    rewards = losses.token_rewards(scores, kl, mask, settings.kl_coefficient)
+    rewards = losses.token_rewards(scores, kl, mask, kl_coefficient)
     advantages, returns = losses.gae(rewards, padded(episodes.values), mask, settings.gamma, settings.gae_lambda)
     advantages = losses.whiten(advantages, mask)
 

@@ -4,7 +4,7 @@ By default two departures save time and memory. The value head shares the policy
 over each prompt's samples, which leaves the value less to learn. `--critic separate` undoes both.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from random import Random
@@ -19,10 +19,13 @@ from tercet.engine.loop import Batches, Metrics, Trainer
 from tercet.engine.models import load_policy, load_renderer, load_scorer, make_trainable
 from tercet.engine.networks import Policy
 from tercet.engine.replies import load_prompts
-from tercet.engine.rewards import is_function, load_reward
+from tercet.engine.rewards import Mixture
+from tercet.engine.texts import load_texts
+from tercet.engine.user_code import import_function, is_function
 from tercet.messages import UserError
 from tercet.ppo import losses
 from tercet.ppo.health import Health
+from tercet.ppo.pretraining import Pretraining
 from tercet.ppo.rollout import Experience, Explorer, assign_credit
 from tercet.settings import PPOSettings
 
@@ -30,14 +33,16 @@ LORA_RATE = 3e-4
 HELD_OUT_PROMPTS = 64
 HELD_OUT_FIGURES = ("reward", "kl", "length", "stop_rate")
 
+PolicyLoss = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+
 
 def summed_loss(
-    policy: nn.Module, batch: list[Experience], settings: PPOSettings, value_weight: float
+    policy: nn.Module, batch: list[Experience], settings: PPOSettings, objective: PolicyLoss, value_weight: float
 ) -> dict[str, Tensor]:
     new = policy([experience.group for experience in batch], settings.temperature)
     per_token = torch.cat([experience.per_token for experience in batch], dim=1).to(new.values.device)
     old_log_probs, old_values, advantages, returns = per_token
-    policy_loss = losses.policy_loss(new.log_probs, old_log_probs, advantages, settings.clip_range).sum()
+    policy_loss = objective(new.log_probs, old_log_probs, advantages, settings.clip_range).sum()
     value_loss = losses.value_loss(new.values, old_values, returns, settings.value_clip_range).sum()
     ratio = (new.log_probs - old_log_probs).exp()
     return {
@@ -58,6 +63,17 @@ def minibatches(rollout: list[Experience], settings: PPOSettings, step: int) -> 
         yield from (shuffled[index::count] for index in range(count))
 
 
+def load_objective(location: str | None) -> PolicyLoss:
+    """The clipped loss, or the user's, which is tried at once."""
+    if location is None:
+        return losses.policy_loss
+    objective, log_probs = import_function(location), -torch.ones(3, requires_grad=True)
+    trial = objective(log_probs, log_probs.detach(), torch.tensor([-1.0, 0, 1]), 0.2)
+    if not torch.is_tensor(trial) or trial.shape != log_probs.shape or not trial.requires_grad:
+        raise UserError(f"--loss {location} should return a tensor with a loss for each token, made from log_probs")
+    return objective
+
+
 def load_reference(policy: Policy, settings: PPOSettings) -> Policy | None:
     name = settings.reference or settings.model
     if settings.lora_rank and name == settings.model:
@@ -72,14 +88,15 @@ def load_reference(policy: Policy, settings: PPOSettings) -> Policy | None:
 def add_value_function(policy: Policy, settings: PPOSettings) -> None:
     if settings.critic == "shared":
         return policy.add_value_head()
-    if is_function(settings.reward):
-        raise UserError("--critic separate starts from a reward model, and --reward names a function")
-    renderer = load_renderer(settings.reward)
+    name = settings.reward[0]
+    if is_function(name):
+        raise UserError("--critic separate starts from a reward model, and the first --reward names a function")
+    renderer = load_renderer(name)
     if renderer.tokenizer.get_vocab() != policy.renderer.tokenizer.get_vocab():
-        raise UserError(f"--critic separate reads the policy's tokens, and {settings.reward} has another vocabulary")
+        raise UserError(f"--critic separate reads the policy's tokens, and {name} has another vocabulary")
     if renderer.context < policy.renderer.context:
-        raise UserError(f"--critic separate needs --max-length {renderer.context}, the context of {settings.reward}")
-    policy.critic = load_scorer(settings.reward, renderer, settings.precision, settings.lora_rank)
+        raise UserError(f"--critic separate needs --max-length {renderer.context}, the context of {name}")
+    policy.critic = load_scorer(name, renderer, settings.precision, settings.lora_rank)
     make_trainable(policy.critic, settings.lora_rank)
 
 
@@ -91,7 +108,9 @@ def train(settings: PPOSettings) -> dict[str, Any]:
     renderer = load_renderer(settings.model, settings.max_length)
     prompts, tally = load_prompts(settings, renderer, settings.max_new_tokens)
     training, held_out = prompts.split(settings.eval_fraction)
-    reward = load_reward(settings.reward, settings.precision)
+    pretraining = Pretraining(load_texts(settings.ptx_data, renderer), settings) if settings.ptx_data else None
+    objective = load_objective(settings.loss)
+    reward = Mixture(settings.reward, settings.reward_weights, settings.precision)
     torch.manual_seed(settings.seed)
     policy = load_policy(settings.model, renderer, settings.precision, settings.lora_rank)
     make_trainable(policy, settings.lora_rank)
@@ -99,19 +118,24 @@ def train(settings: PPOSettings) -> dict[str, Any]:
     explorer = Explorer(policy, load_reference(policy, settings), reward, settings)
     batches = Batches(training, settings.batch_size // settings.samples_per_prompt, settings, fill=True)
     trainer = Trainer(policy, settings, folder, settings.peak_rate(LORA_RATE), batches.steps)
-    health = Health()
+    health, kl_coefficient = Health(), settings.kl_coefficient
 
     def take_step(step: int) -> Metrics:
+        nonlocal kl_coefficient
         episodes = explorer.rollout(batches.at(step), step)
-        rollout, fit = assign_credit(episodes, settings)
+        rollout, fit = assign_credit(episodes, settings, kl_coefficient)
         # Advantages are whitened, so with large rewards an unscaled value loss would take over the shared trunk.
         value_weight = settings.value_coefficient / max(1.0, fit["return_variance"])
-        loss = partial(summed_loss, settings=settings, value_weight=value_weight)
+        loss = partial(summed_loss, settings=settings, objective=objective, value_weight=value_weight)
         updates = []
-        for batch in minibatches(rollout, settings, step):
+        for index, batch in enumerate(minibatches(rollout, settings, step)):
+            ptx = pretraining.add_gradient(trainer, f"{settings.seed} {step} {index}") if pretraining else {}
             tokens = sum(experience.per_token.shape[1] for experience in batch)
-            updates.append(trainer.update(batch, lambda experience: experience.group.tokens, loss, tokens))
+            updates.append(trainer.update(batch, lambda experience: experience.group.tokens, loss, tokens) | ptx)
         metrics = episodes.metrics() | fit | {name: fmean(row[name] for row in updates) for name in updates[0]}
+        metrics["kl_coefficient"] = kl_coefficient
+        if target := settings.kl_target:
+            kl_coefficient = losses.adapted_kl_coefficient(kl_coefficient, metrics["kl"], target, settings.kl_rate)
         health.observe(metrics)
         return metrics
 
@@ -119,7 +143,8 @@ def train(settings: PPOSettings) -> dict[str, Any]:
         chosen = list(islice(held_out, HELD_OUT_PROMPTS))
         seeds = [f"held out {index}" for index in range(len(chosen))]
         metrics = explorer.explore(chosen, seeds, samples=1).metrics() if chosen else {}
-        return {f"held_out_{name}{suffix}": metrics.get(name) for name in HELD_OUT_FIGURES}
+        names = [*HELD_OUT_FIGURES, *(name for name in metrics if name.startswith("reward/"))]
+        return {f"held_out_{name}{suffix}": metrics.get(name) for name in names}
 
     before = held_out_figures("_before")
     trainer.run("ppo", take_step, shown=["reward", "kl", "length"])

@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from tercet.evaluation.intervals import mean_interval, share_interval
+from tercet.evaluation.tables import aligned
 
 Row = dict[str, Any]
 MEASURE_NAMES = {"accuracy": "accuracy", "f1": "token F1", "reward": "reward"}
@@ -119,9 +120,7 @@ def verdict(rows: list[Row]) -> str:
 
 
 def as_text(rows: list[Row]) -> str:
-    cells = table(rows)
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join([*("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells), "", verdict(rows)])
+    return "\n".join([*aligned(table(rows)), "", verdict(rows)])
 
 
 def plot(rows: list[Row]) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tercet.data.records import Message, Prompt, TaskItem, Unusable, assistant, user
-from tercet.engine.renderer import Renderer
+from tercet.engine.renderer import TURN_MARKERS, Renderer
 from tercet.messages import UserError
 from tercet.prompting.patterns import NONE, Pattern
 from tercet.prompting.tasks import Task
@@ -12,7 +12,6 @@ from tercet.prompting.tasks import Task
 Pair = tuple[str, str]
 GPT3_FORM = "{} =>"
 T5_FORM = "Input: {} Output:"  # T5 cannot see line ends, and copies an arrow into its answer
-TURN_MARKERS = ("\nUser:", "\nAssistant:", "\nSystem:")
 
 
 def _joined(*parts: str, separator: str = "\n") -> str:

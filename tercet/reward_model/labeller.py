@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from random import Random
 
-from tercet.data.checks import Check, holds_answer, words
+from tercet.data.checks import Check, words
 from tercet.data.records import Comparison, Prompt
 from tercet.engine.replies import Reply, sample_replies
 from tercet.evaluation.following import judge
+from tercet.evaluation.quality import is_echo
 from tercet.messages import UserError
 from tercet.settings import SampleSettings
 
@@ -20,15 +21,9 @@ def require_checks(prompts: Iterable[Prompt]) -> None:
         raise UserError("the scripted labeller needs prompts with checks or answers, and these have none")
 
 
-def _says_nothing(prompt: Prompt, text: str) -> bool:
-    """Empty, or an echo: no word that the prompt lacks."""
-    asked = " ".join(turn["content"] for turn in prompt.conversation())
-    return all(holds_answer(asked, [word.strip("\"'.,:;!?")]) for word in words(text))
-
-
 def rank(prompt: Prompt, reply: Reply) -> int:
     """0 is best. A broken constraint and a wrong answer cost two ranks each; a non-reply comes last."""
-    if not reply.stopped or _says_nothing(prompt, reply.text):
+    if not reply.stopped or not words(reply.text) or is_echo(prompt, reply.text):
         return WORST
     judged = judge(prompt, reply)
     # A style that nobody asked for costs one, or PPO learns to write everything in lowercase, just in case.

@@ -16,6 +16,7 @@ from tercet.engine.models import load_policy, load_renderer, make_trainable
 from tercet.engine.networks import Policy
 from tercet.engine.packing import Group
 from tercet.engine.sampler import Request, Sampler
+from tercet.engine.texts import mean_loss
 from tercet.settings import SFTSettings
 
 LORA_RATE = 1e-3
@@ -24,14 +25,6 @@ STOP_RATE_PROMPTS = 64
 
 def summed_loss(policy: nn.Module, groups: list[Group]) -> dict[str, Tensor]:
     return {"loss": -policy(groups).log_probs.sum()}
-
-
-def held_out_loss(policy: Policy, held_out: Store[list[Group]]) -> float | None:
-    total, tokens = 0.0, 0
-    for chunk in held_out.chunks(256):
-        log_probs = policy.infer([group for groups in chunk for group in groups]).log_probs
-        total, tokens = total - float(log_probs.sum()), tokens + len(log_probs)
-    return total / tokens if tokens else None
 
 
 def stop_rate(policy: Policy, held_out: Store[list[Group]], max_new_tokens: int) -> float | None:
@@ -74,7 +67,7 @@ def train(settings: SFTSettings) -> dict[str, Any]:
     training, held_out = demonstrations.split(settings.eval_fraction)
     torch.manual_seed(settings.seed)
     policy = load_policy(settings.model, renderer, settings.precision, settings.lora_rank)
-    loss_before = held_out_loss(policy, held_out)
+    loss_before = mean_loss(policy, held_out)
     make_trainable(policy, settings.lora_rank, untrained_tokens(policy))
     batches = Batches(training, settings.batch_size, settings)
     trainer = Trainer(policy, settings, folder, settings.peak_rate(LORA_RATE), batches.steps)
@@ -84,7 +77,7 @@ def train(settings: SFTSettings) -> dict[str, Any]:
         labels = sum(len(group.trained(group.replies[0])) for group in groups)
         metrics = trainer.update(groups, lambda group: group.tokens, summed_loss, labels)
         ends_an_epoch = (step + 1) % batches.per_epoch == 0 and step + 1 < batches.steps
-        if ends_an_epoch and (loss := held_out_loss(policy, held_out)) is not None:
+        if ends_an_epoch and (loss := mean_loss(policy, held_out)) is not None:
             metrics["held_out_loss"] = loss
         return metrics
 
@@ -93,7 +86,7 @@ def train(settings: SFTSettings) -> dict[str, Any]:
         lambda: {
             "rows": tally.counts() | {"held_out": len(held_out)},
             "held_out_loss_before": loss_before,
-            "held_out_loss": held_out_loss(policy, held_out),
+            "held_out_loss": mean_loss(policy, held_out),
             "stop_rate": stop_rate(policy, held_out, settings.max_new_tokens),
         }
     )
