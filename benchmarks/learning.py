@@ -11,6 +11,7 @@ import sys
 import tempfile
 from contextlib import closing
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from job import Job, watch
@@ -46,8 +47,14 @@ def curve(side, job, recipe, old_trl, enough=1.0, seconds=math.inf):
     return points
 
 
+def reached(points, level):
+    """The first snapshot from which `followed` stays at the level, so that one lucky snapshot does not count."""
+    staying = list(takewhile(lambda point: point["followed"] >= level, reversed(points)))
+    return staying[-1] if staying else None
+
+
 def line(label, level, ours, theirs):
-    own, peer = (next((point for point in points if point["followed"] >= level), None) for points in (ours, theirs))
+    own, peer = reached(ours, level), reached(theirs, level)
     if not own:
         return f"| {level:.3f}, {label} | - | not reached | - |"
     cell = "{seconds:.0f} s, step {step}, correct {correct:.2f}".format
@@ -64,7 +71,7 @@ def main():
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16")
     parser.add_argument("--micro", type=int, default=4, help="TRL's micro-batch")
     parser.add_argument("--rollout", type=int, default=16, help="TRL's batch in a rollout")
-    parser.add_argument("--patience", type=float, default=6, help="end TRL's run at so many times Tercet's time")
+    parser.add_argument("--patience", type=float, default=5.2, help="end TRL's run at so many times Tercet's time")
     parser.add_argument("--old-trl", default=".venv/trl-1.12", help="a folder that holds trl 1.12.0")
     flags = parser.parse_args()
     recipe = read_recipe(RunSettings(recipe=flags.recipe, out=flags.run, precision=flags.precision))
@@ -83,8 +90,8 @@ def main():
         theirs = curve("trl", job, recipe, flags.old_trl, ours[-1]["followed"], flags.patience * ours[-1]["seconds"])
     print("The SFT model: followed {followed:.3f}, correct {correct:.2f}\n".format(**start))
     print("| Followed | TRL | Tercet | Ratio |\n|---|---|---|---|")
-    for points in (5, 10):
-        print(line(f"{points} points above SFT", start["followed"] + points / 100, ours, theirs))
+    print(line("5 points above SFT", start["followed"] + 0.05, ours, theirs))
+    print(line("where TRL ends", theirs[-1]["followed"], ours, theirs))
     print(line("where Tercet ends", ours[-1]["followed"], ours, theirs))
 
 

@@ -35,7 +35,8 @@ def _check_later_inputs(recipe: Recipe) -> None:
     renderer = load_renderer(base if ranked.model == recipe.sft.out else ranked.model, ranked.max_length)
     if recipe.rankings is None:
         load(ranked, "comparisons", lambda record: Ranking.of(record, renderer))
-    for name in set(recipe.ppo.reward) - {ranked.out}:
+    choosers = [step.reward for step in (recipe.rankings, recipe.evaluation) if step and step.reward]
+    for name in {*recipe.ppo.reward, *choosers} - {ranked.out}:
         load_reward(name, recipe.ppo.precision)
     load_objective(recipe.ppo.loss)
     if recipe.ppo.ptx_data:

@@ -91,7 +91,7 @@ def test_samples_can_be_scored(sft_model, reward_model, demonstrations, tmp_path
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.name)
 def test_shipped_recipes_parse(path):
     recipe = read_recipe(RunSettings(recipe=path, out="out", seed=3))
-    assert recipe.ppo.reward == recipe.reward_model.out
+    assert recipe.ppo.reward == [recipe.reward_model.out]
     assert recipe.sft.seed == recipe.reward_model.seed == recipe.ppo.seed == 3
 
 
@@ -138,6 +138,9 @@ def test_a_recipe_without_checks_reports_no_made_up_rates(own_recipe, tmp_path, 
         ({"ppo": {"data": "absent.jsonl"}}, "no such file: absent.jsonl"),
         ({"ppo": {"data": "starter", "klcoef": 1}}, "ppo.klcoef is not a known name"),
         ({"ppo": {"data": "starter", "reward": "absent.py:f"}}, "no such file: absent.py"),
+        ({"ppo": {"data": "starter", "reward": ["reward_model", "absent.py:f"]}}, "no such file: absent.py"),
+        ({"ppo": {"data": "starter", "loss": "absent.py:f"}}, "no such file: absent.py"),
+        ({"ppo": {"data": "starter", "ptx_data": "absent.txt"}}, "no such file: absent.txt"),
         ({"reward_model": {"data": "starter"}}, "holds no comparisons"),
         ({"reward_model": {}}, "reward_model.data is required"),
         ({"rewards": {}}, "rewards is not a known name"),
@@ -146,6 +149,11 @@ def test_a_recipe_without_checks_reports_no_made_up_rates(own_recipe, tmp_path, 
 def test_a_mistake_in_a_later_stage_is_found_before_any_training(own_recipe, tmp_path, capsys, sections, cause):
     assert cause in refusal(capsys, "run", own_recipe(**sections), "--out", tmp_path / "out", "--no-chat")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_recipe_can_add_to_its_own_reward_model(own_recipe):
+    recipe = read_recipe(RunSettings(recipe=own_recipe(ppo={"data": "starter", "reward": ["reward_model", "other"]})))
+    assert recipe.ppo.reward == [recipe.reward_model.out, "other"]
 
 
 def test_a_flag_beats_a_recipe_however_its_names_are_spelled(own_recipe):

@@ -286,9 +286,10 @@ def test_settings_that_disagree_are_refused(run, options, cause):
         run(**options)
 
 
-def test_a_reward_that_fails_later_leaves_the_model_so_far(run, sft_model, tmp_path):
-    with pytest.raises(UserError, match=r"not finite; the model after 3 steps is in .*interrupted"):
-        run("calls", max_steps=9, eval_fraction=0)
+@pytest.mark.parametrize("steps", [9, 2], ids=["in a rollout", "on the held-out prompts"])
+def test_a_reward_that_fails_later_leaves_the_model_so_far(run, sft_model, tmp_path, steps):
+    with pytest.raises(UserError, match=r"not finite; the model after 2 steps is in .*interrupted"):
+        run("calls", max_steps=steps)
     groups = [Group([5, 6], [[7, 8, 9]])]
     kept, start = (plain_log_probs(plain_model(name), groups) for name in (tmp_path / "out/interrupted", sft_model))
     assert (kept - start).abs().max() > 1e-3

@@ -4,8 +4,8 @@ import json
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
@@ -77,13 +77,8 @@ class Trainer:
         with progress(name, self.steps, "step") as bar:
             for step in range(self.steps):
                 rate = self.optimiser.param_groups[0]["lr"] = self._rate(step)
-                try:
+                with self._keeping_model(step):
                     metrics = take_step(step)
-                except UserError as error:  # such as a failed reward; the weights are those of the last update
-                    if not step or not self.accelerator.is_main_process:
-                        raise
-                    models.save(self.network, self.settings.model, kept := self.folder.path / "interrupted")
-                    raise UserError(f"{error}; the model after {step} steps is in {kept}") from error
                 self.seconds = time.perf_counter() - start
                 self._log({"step": step + 1, **metrics, "learning_rate": rate, "seconds": self.seconds})
                 bar.set_postfix({key: f"{metrics[key]:.3g}" for key in shown}, refresh=False)
@@ -133,7 +128,8 @@ class Trainer:
         if self.accelerator.is_main_process:
             self.optimiser.state.clear()
             hardware.release_memory()
-            summary = {"steps": self.steps, "tokens": self.tokens, **figures()}
+            with self._keeping_model(self.steps):
+                summary = {"steps": self.steps, "tokens": self.tokens, **figures()}
             hardware.release_memory()
             models.save(self.network, self.settings.model, self.folder.path)
             summary |= {
@@ -145,6 +141,17 @@ class Trainer:
             self.folder.finish(summary)
         self.accelerator.wait_for_everyone()
         return summary
+
+    @contextmanager
+    def _keeping_model(self, steps: int) -> Iterator[None]:
+        """So that a fault such as a failed reward does not cost the steps taken."""
+        try:
+            yield
+        except UserError as error:
+            if not steps or not self.accelerator.is_main_process:
+                raise
+            models.save(self.network, self.settings.model, kept := self.folder.path / "interrupted")
+            raise UserError(f"{error}; the model after {steps} steps is in {kept}") from error
 
     def _rate(self, step: int) -> float:
         """A short warm-up, then a straight line down."""
