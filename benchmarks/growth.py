@@ -1,7 +1,7 @@
 """What ten times the rows cost Tercet, in time and in memory.
 
-python benchmarks/growth.py
-python benchmarks/growth.py --random tiny --scale 30    # so many rows, and so small a model, that the rows dominate
+python benchmarks/growth.py --only sft pairs ppo
+python benchmarks/growth.py --random tiny --scale 10    # so many rows, and so small a model, that the rows dominate
 """
 
 import tempfile
