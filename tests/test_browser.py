@@ -191,6 +191,7 @@ def test_stop_a_closed_tab_and_a_failure_each_end_the_reply(visit, instruct, mon
         patch.setattr(sampler, "choose", lambda logits, rows: choose(logits, rows) if not rows[0].tokens else 1 / 0)
         send(page, "fail")
         expect(toast(page)).to_contain_text("The model failed: division by zero")
+    page.wait_for_timeout(1000)  # the toast comes before the event that restores the message box
     send(page, "next")
     expect(last).to_have_text("yes")
 
