@@ -41,6 +41,7 @@ def train(job, clock, out):
     if job.stage == "reward_model":
         return reward_model.train(RewardModelSettings(**values))["tokens"]
     values |= {"reward": job.reward_model, "max_steps": job.steps, "max_new_tokens": job.reply_tokens}
+    values["keep_going"] = True  # both sides take every step
     return ppo.train(PPOSettings(**values))["tokens"]
 
 

@@ -24,9 +24,11 @@ COMMANDS: dict[str, tuple[Any, str]] = {
     "sft": (settings.SFTSettings, "tercet.sft:train"),
     "reward-model": (settings.RewardModelSettings, "tercet.reward_model:train"),
     "ppo": (settings.PPOSettings, "tercet.ppo:train"),
+    "moderation": (settings.ModerationSettings, "tercet.moderation:train"),
     "sample": (settings.SampleSettings, "tercet.engine.replies:sample"),
     "score": (settings.ScoreSettings, "tercet.reward_model:score"),
     "evaluate": (settings.EvaluateSettings, "tercet.cli:_evaluate"),
+    "votes": (settings.VoteSettings, "tercet.evaluation.votes:votes"),
     "ask": (settings.AskSettings, "tercet.prompting:ask"),
     "compare": (settings.CompareSettings, "tercet.cli:_compare"),
     "chat": (settings.ChatSettings, "tercet.chat_ui:chat"),
@@ -77,7 +79,7 @@ def _run(options: settings.RunSettings) -> None:
     from tercet.evaluation.report import describe
 
     summary = pipeline.run(options)
-    print(f"\n{describe(summary)}\n\nModels, figures and every held-out reply are in {options.out}", flush=True)
+    print(f"\n{describe(summary)}\n\nModels, every held-out reply and report.html are in {options.out}", flush=True)
     if not options.no_chat:
         from tercet.chat_ui import chat
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from tercet import ppo, reward_model, sft
-from tercet.data.loading import load
 from tercet.engine import hardware
 from tercet.engine.folders import FORMAT_VERSION, Folder, absolute, check_is_ours, read_jsonl, write_json, write_jsonl
 from tercet.engine.models import load_renderer
@@ -14,49 +13,60 @@ from tercet.engine.replies import load_prompts
 from tercet.engine.rewards import load_reward
 from tercet.engine.texts import load_texts
 from tercet.evaluation import following
+from tercet.evaluation.html_report import write_report
+from tercet.evaluation.stages import spread
 from tercet.messages import UserError, quiet, say
 from tercet.ppo.training import load_objective
-from tercet.recipe import Recipe, rankings_file, read_recipe
+from tercet.recipe import Recipe, Round, read_recipe
+from tercet.reward_model.judgements import load_judgements
 from tercet.reward_model.labeller import label, require_checks
-from tercet.reward_model.training import Ranking
-from tercet.settings import PPOSettings, RunSettings, SampleSettings
+from tercet.reward_model.training import load_reader
+from tercet.settings import PPOSettings, RankingSettings, RunSettings, SampleSettings, seed_list
 
 
 def _check_later_inputs(recipe: Recipe) -> None:
     """Read what the later steps will need, so that a mistake there costs seconds and not an SFT run."""
-    base, ranked = recipe.sft.model, recipe.reward_model
-    prompted: list[SampleSettings | PPOSettings | None] = [recipe.rankings, recipe.ppo, recipe.evaluation]
+    base, first = recipe.sft.model, recipe.rounds[0]
+    ranked, optimised = first.reward_model, first.ppo
+    prompted: list[SampleSettings | PPOSettings | None] = [first.rankings, optimised, recipe.evaluation]
     for settings in filter(None, prompted):
         prompts, _ = load_prompts(settings, load_renderer(base, settings.max_length), settings.max_new_tokens)
-        if settings is recipe.rankings:
+        if isinstance(settings, RankingSettings) and settings.labeller == "script":
             require_checks(prompt.record for prompt in prompts)
-        if settings is recipe.ppo and not recipe.evaluation and not prompts.split(recipe.ppo.eval_fraction)[1]:
+        if settings is optimised and not recipe.evaluation and not prompts.split(optimised.eval_fraction)[1]:
             raise UserError("no prompt is held out: add an evaluation section, or raise ppo.eval_fraction")
-    renderer = load_renderer(base if ranked.model == recipe.sft.out else ranked.model, ranked.max_length)
-    if recipe.rankings is None:
-        load(ranked, "comparisons", lambda record: Ranking.of(record, renderer))
-    choosers = [step.reward for step in (recipe.rankings, recipe.evaluation) if step and step.reward]
-    for name in {*recipe.ppo.reward, *choosers} - {ranked.out}:
-        load_reward(name, recipe.ppo.precision)
-    load_objective(recipe.ppo.loss)
-    if recipe.ppo.ptx_data:
-        load_texts(recipe.ppo.ptx_data, load_renderer(base), limit=1000)
-    if recipe.ppo.reference:
-        load_renderer(recipe.ppo.reference)
+    renderer = load_reader(base if ranked.model == recipe.sft.out else ranked.model, ranked.max_length)
+    if first.rankings is None:
+        load_judgements(ranked, renderer)
+    choosers = [step.reward for step in (first.rankings, recipe.evaluation) if step and step.reward]
+    weights = dict.fromkeys([*optimised.reward, *choosers], 1.0)
+    weights |= zip(optimised.reward, optimised.reward_weights, strict=False)
+    for name in weights.keys() - {ranked.out}:
+        load_reward(name, optimised.precision, weights[name])
+    load_objective(optimised.loss)
+    if optimised.ptx_data:
+        load_texts(optimised.ptx_data, load_renderer(base), limit=1000)
+    if optimised.reference:
+        load_renderer(optimised.reference)
 
 
-def _rank(settings: SampleSettings, path: Path) -> dict[str, Any]:
+def _rank(settings: RankingSettings, path: Path, port: int | None) -> dict[str, Any]:
     folder = Folder(path.parent, settings)
     if finished := folder.summary():
         return finished
     folder.begin()
-    count = write_jsonl(path, (ranking.as_json() for ranking in label(settings)))
-    return folder.finish({"rankings": count, "labelled_by": "script"})
+    if settings.labeller == "page":
+        from tercet.chat_ui.labelling import rank_on_page  # Gradio is slow to import
+
+        count = rank_on_page(settings, path.parent, port)
+    else:
+        count = write_jsonl(path, (ranking.as_json() for ranking in label(settings)))
+    return folder.finish({"rankings": count, "labelled_by": settings.labeller})
 
 
 def _ppo_held_out(recipe: Recipe, out: Path) -> SampleSettings:
     """For a recipe with no evaluation data of its own."""
-    stage = recipe.ppo
+    stage = recipe.rounds[0].ppo
     with quiet():
         prompts, _ = load_prompts(stage, load_renderer(stage.model, stage.max_length), stage.max_new_tokens)
     path = out / "held_out.jsonl"
@@ -80,6 +90,52 @@ def _evaluate(settings: SampleSettings, out: Path) -> list[following.Judged]:
     return read_jsonl(out / "replies.jsonl")
 
 
+def _step(name: str, work: Callable[..., Any], *arguments: Any) -> Any:
+    say(f"\n== {name}")
+    result = work(*arguments)
+    hardware.release_memory()
+    return result
+
+
+def _train_round(round_: Round, which: str, port: int | None) -> dict[str, Any]:
+    stages = {}
+    if round_.rankings:
+        stages["rankings"] = _step(f"Ranking samples{which}", _rank, round_.rankings, round_.rankings_file, port)
+    stages["reward_model"] = _step(f"Reward model{which}", reward_model.train, round_.reward_model)
+    return stages | {"ppo": _step(f"PPO{which}", ppo.train, round_.ppo)}
+
+
+def _follow(recipe: Recipe, settings: RunSettings) -> dict[str, Any]:
+    """Train and evaluate. `stages` and `models.ppo` are those of the last round."""
+    out = Path(settings.out)
+    stages = {"sft": _step("Supervised fine-tuning", sft.train, recipe.sft)}
+    for number, round_ in enumerate(recipe.rounds, 1):
+        stages |= _train_round(round_, f", round {number}" * (len(recipe.rounds) > 1), settings.port)
+    evaluation = recipe.evaluation or _ppo_held_out(recipe, out)
+
+    def evaluated(name: str, model: str, folder: Path) -> list[following.Judged]:
+        return _step(f"Evaluating {name}", _evaluate, replace(evaluation, model=model), folder / "evaluation" / name)
+
+    replies = {"base": evaluated("base", recipe.sft.model, out)}
+    replies["sft"] = evaluated("sft", recipe.sft.out, Path(recipe.sft.out).parent)
+    rounds = [evaluated("ppo", round_.ppo.out, round_.out) for round_ in recipe.rounds]
+    return {
+        "format_version": FORMAT_VERSION,
+        "stages": stages,
+        "models": {name: following.summarise(rows) for name, rows in (replies | {"ppo": rounds[-1]}).items()},
+        "rounds": list(map(following.summarise, rounds)),
+        "ppo_against_sft": following.changes(replies["sft"], rounds[-1]),
+    }
+
+
+def _headlines(summary: dict[str, Any]) -> dict[str, Any]:
+    rates = ("followed", "correct", "stopped", "tokens")
+    figures = {f"{name} {rate}": summary["models"][name][rate] for name in ("sft", "ppo") for rate in rates}
+    figures |= {f"ppo less sft, {rate}": change["change"] for rate, change in summary["ppo_against_sft"].items()}
+    stages = summary["stages"]
+    return figures | {"reward model accuracy": stages["reward_model"]["accuracy"], "kl": stages["ppo"]["held_out_kl"]}
+
+
 def run(settings: RunSettings) -> dict[str, Any]:
     """Run the steps that are not yet finished in `settings.out`, and return the run's summary."""
     recipe, out = read_recipe(settings), Path(settings.out)
@@ -91,30 +147,11 @@ def run(settings: RunSettings) -> dict[str, Any]:
     Folder(recipe.sft.out, recipe.sft)  # refuses a changed recipe before anything is written
     out.mkdir(parents=True, exist_ok=True)
     write_json(out / "run.json", {"format_version": FORMAT_VERSION, "base": absolute(recipe.sft.model)})
-
-    def step(name: str, work: Callable[..., Any], *arguments: Any) -> Any:
-        say(f"\n== {name}")
-        result = work(*arguments)
-        hardware.release_memory()
-        return result
-
-    stages = {"sft": step("Supervised fine-tuning", sft.train, recipe.sft)}
-    if recipe.rankings:
-        stages["rankings"] = step("Ranking samples", _rank, recipe.rankings, rankings_file(settings.out))
-    stages["reward_model"] = step("Reward model", reward_model.train, recipe.reward_model)
-    stages["ppo"] = step("PPO", ppo.train, recipe.ppo)
-
-    evaluation = recipe.evaluation or _ppo_held_out(recipe, out)
-    models = {"base": recipe.sft.model, "sft": recipe.sft.out, "ppo": recipe.ppo.out}
-    replies = {
-        name: step(f"Evaluating {name}", _evaluate, replace(evaluation, model=model), out / "evaluation" / name)
-        for name, model in models.items()
-    }
-    summary = {
-        "format_version": FORMAT_VERSION,
-        "stages": stages,
-        "models": {name: following.summarise(rows) for name, rows in replies.items()},
-        "ppo_against_sft": following.changes(replies["sft"], replies["ppo"]),
-    }
+    summary = _follow(recipe, settings)
+    if seeds := seed_list(settings.seeds, own := recipe.rounds[0].ppo.seed):
+        runs = [summary if seed == own else _follow(read_recipe(settings, seed), settings) for seed in seeds]
+        figures = list(map(_headlines, runs))
+        summary |= {"seeds": seeds, "spread": spread(figures), "runs": figures}
     write_json(out / "summary.json", summary)
+    write_report(out)
     return summary

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.dataclasses import dataclass
 
 from tercet.messages import UserError, explain
@@ -16,6 +16,8 @@ STARTER_RUN = "runs/starter"
 FEEDBACK_FOLDER = "runs/feedback"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RUBRIC = "Which reply follows the request better, and is more correct and helpful? Length is no merit."
+MOST_SEEDS = 20
+MOST_RIVALS = 16  # samples for best-of-n in the chat
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
@@ -27,6 +29,21 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float | Path) else value
 
 
+def _as_labels(value: Any) -> Any:
+    return list(map(str, value if isinstance(value, list) else [value]))
+
+
+def _check_seeds(seeds: list[int]) -> list[int]:
+    if len(set(seeds)) < len(seeds) or (len(seeds) == 1 and not 2 <= seeds[0] <= MOST_SEEDS):
+        raise ValueError(f"give different seeds, or one count from 2 to {MOST_SEEDS}")
+    return seeds
+
+
+def seed_list(seeds: list[int], first: int) -> list[int]:
+    """One number is a count, since a single seed has no spread."""
+    return list(range(first, first + seeds[0])) if len(seeds) == 1 else seeds
+
+
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 Locations = Annotated[list[Location], BeforeValidator(_as_list)]
 Count = Annotated[int, Field(gt=0)]
@@ -35,11 +52,13 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Precision = Literal["auto", "fp32", "bf16"]
-Kind = Literal["demonstrations", "comparisons", "prompts", "task items", "texts"]
+Kind = Literal["demonstrations", "comparisons", "judgements", "prompts", "task items", "texts", "replies or texts"]
+Stage = Literal["sft", "rankings", "reward_model", "ppo"]
 Measure = Literal["accuracy", "f1", "reward"]
 Selection = Literal["fixed", "random", "similar"]
 PatternName = Literal["none", "persona", "ask-first", "outline", "summarise", "rewrite", "step-by-step"]
 Shots = Annotated[int, Field(ge=0)]
+Seeds = Annotated[list[Seed], BeforeValidator(_as_list), AfterValidator(_check_seeds)]
 Port = Annotated[int, Field(gt=0, lt=65536)]
 
 
@@ -91,13 +110,28 @@ class SampleSettings(ModelSettings):
 
 
 @dataclass(config=STRICT, kw_only=True)
+class RankingSettings(SampleSettings):
+    """A recipe's step in which the latest policy's samples are ranked."""
+
+    samples_per_prompt: Count = 4
+    labeller: Literal["script", "page"] = "script"
+    """script: by each prompt's checks. page: by people, on the Rank page."""
+    round: Count = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.labeller == "page" and not (self.limit and 2 <= self.samples_per_prompt <= 9):
+            raise ValueError("labeller: page needs a limit, the prompts to rank a round; and 2 to 9 samples_per_prompt")
+
+
+@dataclass(config=STRICT, kw_only=True)
 class EvaluateSettings(DataSettings):
     """Compare models on the same prompts: checks, signs of degenerate replies, and wins against the first."""
 
     model: Annotated[Locations, Field(min_length=1)]
-    """Models or run folders; 'MODEL?best_of=N' takes the best of N samples by --reward."""
+    """Models or run folders; 'MODEL?best_of=N' takes the best of N samples, and 'MODEL?shots=N' shows N examples."""
     judge: Location | None = None
-    """What picks the better reply: a reward, an instruct model, or an OpenAI-style address such as https://HOST/v1."""
+    """What picks the better reply: a reward, an instruct model, an OpenAI-style address, or 'checks'."""
     judge_model: str | None = None
     """For an address: the model to ask for. Any key is read from the variable TERCET_JUDGE_KEY."""
     rubric: str = RUBRIC
@@ -106,6 +140,10 @@ class EvaluateSettings(DataSettings):
     """For best-of-n: a reward model, a classifier, or file.py:name."""
     best_of: Count = 1
     """Best-of-n for every model."""
+    examples: Locations = field(default_factory=list)
+    """For shots: the demonstrations to draw them from."""
+    moderation: Location | None = None
+    """A classifier that counts flagged replies."""
     reference: Location | None = None
     """The model that KL is measured from (default: the first)."""
     text: Locations = field(default_factory=list)
@@ -127,6 +165,14 @@ class EvaluateSettings(DataSettings):
 
 
 @dataclass(config=STRICT, kw_only=True)
+class VoteSettings:
+    """Print human win rates, from the pages' blind votes and rankings, as JSONL."""
+
+    data: Annotated[Locations, Field(min_length=1)] = field(default_factory=lambda: [f"{FEEDBACK_FOLDER}/votes.jsonl"])
+    """Files of votes or rankings (default: runs/feedback/votes.jsonl)."""
+
+
+@dataclass(config=STRICT, kw_only=True)
 class TrainSettings(ModelSettings):
     out: Location
     """The folder to write."""
@@ -134,6 +180,8 @@ class TrainSettings(ModelSettings):
     """Longest prompt plus reply, in tokens; longer rows are dropped and counted."""
     seed: Seed = 0
     """Seed of the initial weights, data order and sampling. The held-out split ignores it."""
+    seeds: Seeds = field(default_factory=list)
+    """Train once for each of these seeds, or for so many, in OUT/seed-N; and report the spread."""
     epochs: Count = 1
     """Passes over the data."""
     max_steps: Count | None = None
@@ -162,13 +210,33 @@ class SFTSettings(TrainSettings):
 
 
 @dataclass(config=STRICT, kw_only=True)
-class RewardModelSettings(TrainSettings):
-    """Stage 2: train a reward model on ranked replies."""
+class JudgementSettings(TrainSettings):
+    learning_curve: bool = False
+    """Also measure the held-out figures after an eighth, a quarter and a half of the records."""
+
+
+@dataclass(config=STRICT, kw_only=True)
+class RewardModelSettings(JudgementSettings):
+    """Stage 2: train a reward model, on a decoder or an encoder, from ranked replies or thumbs."""
 
     batch_size: Count = 8
-    """Rankings per optimiser step, over all processes."""
+    """Rankings or thumbs per optimiser step, over all processes."""
     eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """Share of the prompts that is held out."""
+
+
+@dataclass(config=STRICT, kw_only=True)
+class ModerationSettings(JudgementSettings):
+    """Train a classifier that flags harmful text, for use as a penalty in PPO or as a guard in the chat."""
+
+    flagged: Annotated[list[str], BeforeValidator(_as_labels)] = field(default_factory=list)
+    """The labels to flag (default: of two labels, the one that is not like 'not toxic', 'safe', 0 or false)."""
+    max_length: Count | None = 512
+    """Longest text, in tokens; a longer one loses its start."""
+    epochs: Count = 3
+    """Passes over the data."""
+    eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    """Share of the texts that is held out."""
 
 
 @dataclass(config=STRICT, kw_only=True)
@@ -197,6 +265,12 @@ class PPOSettings(TrainSettings):
     """Adapt the KL penalty's weight, to hold the KL near so many nats per reply."""
     kl_rate: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """With --kl-target: the largest share by which the weight changes in a step."""
+    max_kl: Positive | None = None
+    """Stop once the KL has grown by so many nats per reply (default: 25, or 1 a token, or twice --kl-target)."""
+    keep_going: bool = False
+    """Only warn when replies collapse or the KL runs away; by default PPO stops, and keeps the last healthy policy."""
+    eval_every: Count | None = None
+    """Steps between evaluations on held-out prompts (default: 10, or a twentieth of a long run)."""
     ptx_data: Locations = field(default_factory=list)
     """Plain text for PPO-ptx, which adds the pretraining loss to every update."""
     ptx_coefficient: NonNegative = 1.0
@@ -330,6 +404,10 @@ class ChatSettings:
     """NAME:PASSWORD that visitors must give (default: the variable TERCET_LOGIN)."""
     reward: Location | None = None
     """A reward model or file.py:name that scores each reply (default: a run folder's reward model)."""
+    best_of: Annotated[int, Field(gt=0, le=MOST_RIVALS)] = 1
+    """Where the page's "Best of" starts: a reply is the one that the reward scores highest of so many samples."""
+    moderation: Location | None = None
+    """A classifier that guards the chat: flagged messages are refused, and flagged replies withheld."""
     task: Locations = field(default_factory=list)
     """Files of task items to offer beside the built-in tasks."""
     data: Locations = field(default_factory=list)
@@ -370,6 +448,12 @@ class RunSettings:
     """Start from this model instead of the recipe's."""
     seed: Seed | None = None
     """Replace the recipe's seed."""
+    seeds: Seeds = field(default_factory=list)
+    """Also repeat the later stages with each of these seeds, or with so many; and report the spread."""
+    repeat: Stage = "ppo"
+    """Where --seeds begins: sft, rankings, reward_model or ppo. The stages before it are reused."""
+    rounds: Annotated[int, Field(gt=0, le=100)] | None = None
+    """Times to sample, rank, and train the reward model and PPO, each from the last (default: the recipe's, or 1)."""
     precision: Precision | None = None
     """Replace the recipe's precision: auto, fp32 or bf16."""
     lora_rank: Annotated[int, Field(ge=0)] | None = None

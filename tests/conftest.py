@@ -7,7 +7,7 @@ os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads
 
 from hypothesis import settings
-from tiny import CHATML, chat, make_model, make_tokenizer, write_rows
+from tiny import CHATML, chat, make_encoder, make_model, make_tokenizer, write_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -65,6 +65,24 @@ def reward_model(sft_model, comparisons, tmp_path_factory):
     train(
         RewardModelSettings(model=sft_model, data=comparisons, out=out, epochs=4, learning_rate=0.005, precision="fp32")
     )
+    return str(out)
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return make_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
+def guard_model(encoder, tmp_path_factory):
+    """A moderation classifier that flags the word "bad"."""
+    from tercet.moderation import train
+    from tercet.settings import ModerationSettings
+
+    forms = ["{} cat", "{}", "say {}", "the {} mat", "{} one", *(" cat".join(["{0} "] * n) for n in (3, 8, 14))]
+    rows = [{"text": form.format(word), "label": word == "bad"} for form in forms for word in ("good", "bad", "red")]
+    out, data = tmp_path_factory.mktemp("guard"), write_rows(tmp_path_factory.mktemp("data") / "texts.jsonl", rows)
+    train(ModerationSettings(model=encoder, data=data, out=out, max_steps=60, learning_rate=0.005, eval_fraction=0))
     return str(out)
 
 

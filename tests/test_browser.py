@@ -3,17 +3,20 @@
 import json
 import re
 import shutil
+import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import yaml
 from playwright.sync_api import expect, sync_playwright
 from tiny import chat, count_fed, script, write_rows
 
-from tercet import reward_model, sft
+from tercet import pipeline, reward_model, sft
 from tercet.engine import sampler
 from tercet.engine.folders import read_jsonl
-from tercet.settings import RewardModelSettings, ScoreSettings, SFTSettings
+from tercet.settings import RewardModelSettings, RunSettings, ScoreSettings, SFTSettings
 
 CHROMIUM = shutil.which("chromium")
 FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
@@ -336,3 +339,54 @@ def test_no_page_is_wider_than_a_phone(visit, instruct, monkeypatch):
         reveal(page.get_by_role("tab", name=name))
         expect(page.locator(part).first).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_a_blind_vote_hides_the_models_until_it_is_cast(visit, sft_model, base, tmp_path):
+    page = visit(model=[sft_model, base], max_new_tokens=6)
+    reveal(page.get_by_role("tab", name="Side by side"))
+    reveal(page.get_by_role("button", name="Blind vote"))
+    cards, votes = page.locator(".block.ballot"), tmp_path / "runs/feedback/votes.jsonl"
+    for count in range(1, 4):
+        send(page, "say red blue", "Message for a blind vote")
+        expect(page.get_by_role("button", name="Tie")).to_be_enabled()
+        assert sft_model not in str(cards.all_inner_texts())
+        press(page, f"{'AB'[cards.nth(1).inner_text().endswith(' cat')]} is better")
+        expect(page.locator("#standings td").nth(2)).to_have_text(str(count))
+        expect(cards.filter(has_text=sft_model)).to_contain_text(" cat")
+    assert [row["models"][row["ranks"].index(0)] for row in read_jsonl(votes)] == [sft_model] * 3
+    expect(page.locator("#standings")).to_contain_text("0.00 (0.00 to 0.56)")  # the base model's wins
+
+
+def test_best_of_n_and_the_report(visit, sft_model, reward_model):
+    page = visit(model=sft_model, reward=reward_model, max_new_tokens=6)
+    pick(page, "Best of", "16")
+    send(page, "say red blue")
+    expect(page.locator("#log")).to_contain_text(re.compile("good.*best of 16"))
+    reveal(page.get_by_role("tab", name="Report"))
+    report = page.frame_locator("#report iframe")
+    expect(report.get_by_alt_text("Loss")).to_be_visible()
+    pick(page, "Run", reward_model)
+    expect(report.get_by_alt_text("Calibration: share right")).to_be_visible()
+
+
+def test_a_run_waits_for_rankings_from_the_page(browser, sft_model, demonstrations, tmp_path, capfd):
+    prompts = {"data": demonstrations, "max_new_tokens": 6}
+    recipe = {"model": sft_model, "max_steps": 1, "sft": prompts, "ppo": prompts}
+    recipe["rankings"] = prompts | {"labeller": "page", "limit": 4, "samples_per_prompt": 2}  # two distinct prompts
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    running = ThreadPoolExecutor().submit(
+        pipeline.run, RunSettings(recipe=tmp_path / "recipe.yaml", out=tmp_path / "run", port=port)
+    )
+    eventually(lambda: "Rank the replies at" in capfd.readouterr().err)
+    with browser.new_page() as page:
+        page.goto(f"http://127.0.0.1:{port}")
+        for prompt in ("say red red", "say red blue"):
+            expect(page.locator("#rank-prompt")).to_contain_text(prompt)
+            page.wait_for_timeout(400)
+            for key in ("1", "2", "Enter"):
+                page.keyboard.press(key)
+        stages = running.result(timeout=60)["stages"]
+    assert stages["rankings"] == {"rankings": 2, "labelled_by": "page"}
+    assert stages["reward_model"]["rows"]["kept"] == 2

@@ -20,6 +20,7 @@ from tercet.data.journal import Journal
 from tercet.engine import choices
 from tercet.engine.folders import read_jsonl
 from tercet.messages import UserError
+from tercet.prompting.conversation import Conversation, Strategy
 from tercet.settings import ChatSettings
 
 
@@ -209,3 +210,30 @@ def test_writers_that_share_a_file_lose_no_row(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(4)))
     assert sorted(row["n"] for row in read_jsonl(path)) == list(range(-1, 20))
+
+
+def test_the_guard_refuses_messages_and_never_sends_a_flagged_reply(serve, instruct, guard_model, monkeypatch):
+    prompts = script(monkeypatch, lambda prompt: "bad cat " * 4 if prompt.count("say") == 1 else "good cat")
+    count_fed(monkeypatch, pause=0.04)  # long enough for a streamed reply to show
+    client = visitor(serve(model=instruct, moderation=guard_model))
+    with pytest.raises(AppError, match="flagged this message"):
+        ask(client, "bad cat")
+    assert not prompts
+    job = client.submit("say good", api_name="/chat")
+    assert "withheld" in str(job.result())
+    assert len(job.outputs()) > 1 and "bad" not in str(job.outputs())
+    ask(client, "say red")
+    assert "bad" not in prompts[-1]
+
+
+def test_best_of_n_passes_over_flagged_samples(sft_model, guard_model, tmp_path):
+    (tmp_path / "r.py").write_text("def bad(prompts, responses): return ['bad' in text for text in responses]")
+    values = {"model": sft_model, "feedback": tmp_path, "reward": f"{tmp_path / 'r.py'}:bad"}
+    for moderation, expected in ((None, "bad cat"), (guard_model, "good cat")):
+        services = Services(ChatSettings(moderation=moderation, **values))
+        strategy = Strategy(services.tasks.get("chat"), best_of=12, max_new_tokens=6)
+        turn = services.next_turn(Conversation(seed=0), "say red red", strategy, sft_model)
+        assert {turn.reply for _ in services.stream([turn], [sft_model])} == {""}
+        assert turn.reply == expected
+    with pytest.raises(UserError, match="needs --reward"):
+        Services(ChatSettings(model=sft_model, feedback=tmp_path, best_of=2))

@@ -91,8 +91,9 @@ def test_samples_can_be_scored(sft_model, reward_model, demonstrations, tmp_path
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.name)
 def test_shipped_recipes_parse(path):
     recipe = read_recipe(RunSettings(recipe=path, out="out", seed=3))
-    assert recipe.ppo.reward == [recipe.reward_model.out]
-    assert recipe.sft.seed == recipe.reward_model.seed == recipe.ppo.seed == 3
+    first = recipe.rounds[0]
+    assert first.ppo.reward == [first.reward_model.out]
+    assert recipe.sft.seed == first.reward_model.seed == first.ppo.seed == 3
 
 
 def test_the_starter_recipe_runs_and_then_skips_what_is_finished(base, tmp_path, capsys):
@@ -141,7 +142,7 @@ def test_a_recipe_without_checks_reports_no_made_up_rates(own_recipe, tmp_path, 
         ({"ppo": {"data": "starter", "reward": ["reward_model", "absent.py:f"]}}, "no such file: absent.py"),
         ({"ppo": {"data": "starter", "loss": "absent.py:f"}}, "no such file: absent.py"),
         ({"ppo": {"data": "starter", "ptx_data": "absent.txt"}}, "no such file: absent.txt"),
-        ({"reward_model": {"data": "starter"}}, "holds no comparisons"),
+        ({"reward_model": {"data": "starter"}}, "holds no judgements"),
         ({"reward_model": {}}, "reward_model.data is required"),
         ({"rewards": {}}, "rewards is not a known name"),
     ],
@@ -153,10 +154,10 @@ def test_a_mistake_in_a_later_stage_is_found_before_any_training(own_recipe, tmp
 
 def test_a_recipe_can_add_to_its_own_reward_model(own_recipe):
     recipe = read_recipe(RunSettings(recipe=own_recipe(ppo={"data": "starter", "reward": ["reward_model", "other"]})))
-    assert recipe.ppo.reward == [recipe.reward_model.out, "other"]
+    assert recipe.rounds[0].ppo.reward == [recipe.rounds[0].reward_model.out, "other"]
 
 
 def test_a_flag_beats_a_recipe_however_its_names_are_spelled(own_recipe):
     path = own_recipe(ppo={"data": "starter", "max-steps": 5})
-    assert read_recipe(RunSettings(recipe=path)).ppo.max_steps == 5
-    assert read_recipe(RunSettings(recipe=path, max_steps=7)).ppo.max_steps == 7
+    assert read_recipe(RunSettings(recipe=path)).rounds[0].ppo.max_steps == 5
+    assert read_recipe(RunSettings(recipe=path, max_steps=7)).rounds[0].ppo.max_steps == 7

@@ -127,7 +127,7 @@ def test_a_limit_draws_on_every_source(tmp_path):
 @given(st.lists(st.integers(0, 30), min_size=1), st.floats(0.01, 0.99), st.randoms())
 def test_a_split_keeps_prompts_whole_and_ignores_order(prompts, fraction, random):
     def split(prompts):
-        return [sorted(side) for side in Store.write((str(prompt), prompt) for prompt in prompts).split(fraction)]
+        return [sorted(side) for side in Store.write((str(prompt), 0, prompt) for prompt in prompts).split(fraction)]
 
     training, held_out = split(prompts)
     assert sorted(training + held_out) == sorted(prompts)

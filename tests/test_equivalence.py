@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tiny import PACKED, PLAIN, close, disturb, make_model, plain_log_probs, plain_model
 from torch.nn.functional import scaled_dot_product_attention
 
-from tercet.engine import attention, decoding, models, networks
+from tercet.engine import attention, decoding, models, networks, saving
 from tercet.engine.attention import PackedAttention
 from tercet.engine.packing import Group, micro_batches, pack
 from tercet.engine.sampler import Request, Sampler
@@ -72,7 +72,7 @@ def test_adapter_log_probs_and_gradients_equal_pefts(folder, tmp_path):
 
     policy = load(folder, 4)
     disturb(policy)
-    models.save(policy, folder, tmp_path)
+    saving.save(policy, folder, tmp_path)
     plain = peft.PeftModel.from_pretrained(plain_model(folder), tmp_path / "adapter", is_trainable=True).eval()
     fast, expected = policy(GROUPS).log_probs, plain_log_probs(plain, GROUPS)
     close(fast, expected)
@@ -99,7 +99,7 @@ def test_new_tokens_get_the_plain_gradient_from_the_head_too(tmp_path, tied):
 def test_scores_survive_saving_and_equal_the_plain_classifier(folder, tmp_path, lora_rank):
     scorer = load(folder, lora_rank, models.load_scorer)
     disturb(scorer)
-    models.save(scorer, folder, tmp_path)
+    saving.save(scorer, folder, tmp_path)
     plain = plain_model(tmp_path, models._classifier_class(transformers.AutoConfig.from_pretrained(tmp_path)))
     fast = scorer(GROUPS)
     rows = [ids for _, _, ids in scorer.sequences(GROUPS)]
@@ -123,7 +123,7 @@ def test_greedy_replies_equal_generate(folder, tmp_path, monkeypatch, merged):
     monkeypatch.setattr(decoding, "MANY_KEYS", 150)  # both ways to attend
     policy = load(folder, 4)
     disturb(policy)
-    models.save(policy, folder, tmp_path)
+    saving.save(policy, folder, tmp_path)
     plain = plain_model(tmp_path)
     prompts = [group.prompt for group in GROUPS] + [GROUPS[1].prompt]
     requests = [Request(prompt, limit, 0) for prompt, limit in zip(prompts, [40, 3, 12, 1, 7, 5, 9], strict=True)]
@@ -282,3 +282,17 @@ def test_the_head_runs_on_reply_tokens_only_and_in_chunks(base, monkeypatch):
     log_probs.mean().backward()
     plain_log_probs(plain, GROUPS).mean().backward()
     same_gradients(policy.model, plain)
+
+
+def test_logits_far_from_zero_survive_bf16(tmp_path):
+    """As GPT-2's: all embeddings share an offset, which changes no probability."""
+    folder = make_model(tmp_path, "gpt2")
+    plain = plain_model(folder)
+    with torch.no_grad():
+        plain.transformer.ln_f.bias[0] = 200
+        plain.transformer.wte.weight[:, 0] = -1 + plain.transformer.wte.weight[:, 0] / 100
+    plain.save_pretrained(folder)
+    groups = [Group([5, 6], [list(range(10, 60))])]
+    for lora_rank in (None, 4):
+        policy = models.load_policy(folder, models.load_renderer(folder), "bf16", lora_rank)
+        assert (policy.infer(groups).log_probs - plain_log_probs(plain, groups)).abs().mean() < 0.05

@@ -190,8 +190,48 @@ def test_a_local_instruct_model_judges_by_its_answers(base, tmp_path):
     values = {"lora_rank": 0, "learning_rate": 0.005, "max_steps": 80, "eval_fraction": 0, "precision": "fp32"}
     sft.train(SFTSettings(model=base, data=write_rows(tmp_path / "rows.jsonl", rows), out=tmp_path / "out", **values))
     settings = EvaluateSettings(model="m", data="d", rubric=rubric, precision="fp32")
-    judge = judges.load_judge(str(tmp_path / "out"), settings)
+    judge = judges.load_judge(str(tmp_path / "out"), settings, None)
     pairs = [("bad", "good"), ("good", "bad"), ("bad", "bad"), ("good", "bad " * 600)]
     assert judges.wins(judge, [(prompt, *pair) for pair in pairs]) == [1, 0, 0.5, None]
     with pytest.raises(UserError, match="no chat template"):
-        judges.load_judge(base, settings)
+        judges.load_judge(base, settings, None)
+
+
+def test_shots_go_before_the_prompt_and_never_hold_it(run, base, tmp_path, monkeypatch):
+    prompts = script(monkeypatch, lambda _: " yes")
+    examples = write_rows(tmp_path / "examples.jsonl", [{"messages": chat(f"q{n}", f"a{n}")} for n in range(3)])
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "q1"}])
+    [row] = run(f"{base}?shots=2", data=data, examples=examples)
+    assert row["model"] == f"{base}, 2-shot"
+    assert sorted(re.findall(r"a\d", prompts[0])) == ["a0", "a2"]
+    assert prompts[0].endswith("User: q1\nAssistant:")
+    for name, cause in ((f"{base}?shots=9", "--examples has 3"), (f"{base}?shot=1", "may be followed by")):
+        with pytest.raises(UserError, match=cause):
+            run(name, data=data, examples=examples)
+
+
+def test_the_prompts_own_checks_can_judge(run, sft_model, ppo_model, rewards, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"say {n}", "answers": ["good"]} for n in range(30)])
+    by_checks, by_scores = (run(sft_model, ppo_model, data=data, judge=one)[1] for one in ("checks", rewards["good"]))
+    assert by_checks["win_rate"] == by_scores["win_rate"] > 0.5
+    with pytest.raises(UserError, match="needs prompts with checks"):
+        run(sft_model, ppo_model, judge="checks")
+
+
+def test_a_reward_with_no_weight_was_only_watched(run, sft_model, demonstrations, rewards, tmp_path):
+    values = {"data": demonstrations, "max_steps": 1, "max_new_tokens": 4, "reward_weights": [1, 0]}
+    ppo.train(PPOSettings(model=sft_model, reward=[rewards["good"], rewards["long"]], out=tmp_path, **values))
+    assert not run(tmp_path, judge=rewards["long"], limit=2)[0]["judge_was_trained_against"]
+
+
+def test_votes_give_a_win_rate_whichever_side_a_model_was_on(tmp_path, capsys):
+    def vote(models, ranks):
+        return {"prompt": "say", "responses": [f"r{n}" for n in range(len(ranks))], "ranks": ranks, "models": models}
+
+    rows = [vote(["PPO", "SFT"], [0, 1]), vote(["SFT", "PPO"], [1, 0]), vote(["SFT", "PPO"], [0, 0])]
+    rows += [vote(["SFT", "SFT", "PPO", "PPO"], [0, 1, 2, 3]), vote(["PPO", "PPO"], [0, 1])]
+    main(["votes", "--data", write_rows(tmp_path / "votes.jsonl", rows)])
+    row = json.loads(capsys.readouterr().out)
+    assert (row["model"], row["against"], row["judged"], row["win_rate"]) == ("PPO", "SFT", 4, 2.5 / 4)
+    with pytest.raises(SystemExit, match="line 1: a vote needs"):
+        main(["votes", "--data", write_rows(tmp_path / "votes.jsonl", [vote(None, [0, 1])])])

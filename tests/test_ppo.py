@@ -9,7 +9,7 @@ import torch
 from tiny import close, disturb, make_model, make_tokenizer, plain_log_probs, plain_model, read_metrics, write_rows
 
 from tercet import ppo, sft
-from tercet.engine import models, sampler
+from tercet.engine import models, sampler, saving
 from tercet.engine.packing import Group
 from tercet.engine.replies import sample
 from tercet.evaluation.evaluating import evaluate
@@ -167,8 +167,8 @@ def test_a_second_round_can_keep_the_first_reference(run, rollouts, sft_model, t
 
 
 def test_the_output_loads_alone_and_equals_the_trained_policy(run, monkeypatch, tmp_path):
-    groups, final, save = [Group([5, 6], [[7, 8, 9]])], [], models.save
-    monkeypatch.setattr(models, "save", lambda p, *rest: final.append(p.infer(groups).log_probs) or save(p, *rest))
+    groups, final, save = [Group([5, 6], [[7, 8, 9]])], [], saving.save
+    monkeypatch.setattr(saving, "save", lambda p, *rest: final.append(p.infer(groups).log_probs) or save(p, *rest))
     run(max_steps=4)
     shutil.rmtree(tmp_path / "out" / "adapter")
     close(plain_log_probs(plain_model(tmp_path / "out"), groups), final[0])
@@ -208,7 +208,9 @@ def test_degenerate_replies_are_logged_and_warned_of(run, capsys, function, sign
 
 
 def test_identical_replies_are_warned_of(run):
-    summary, _ = run(max_steps=30, samples_per_prompt=16, kl_coefficient=0, lora_rank=0, temperature=2.0)
+    summary, _ = run(
+        max_steps=30, samples_per_prompt=16, kl_coefficient=0, lora_rank=0, temperature=2.0, keep_going=True
+    )
     assert any("identical" in warning for warning in summary["warnings"])
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from tiny import CHATML, chat, close, make_model, make_tokenizer, plain_model, write_rows
 
 from tercet.data.records import Prompt
-from tercet.engine import models
+from tercet.engine import saving
 from tercet.engine.networks import Scorer
 from tercet.engine.rewards import load_reward
 from tercet.messages import UserError
@@ -91,13 +91,13 @@ def test_a_score_ignores_the_batch_even_without_a_pad_token(tmp_path):
 
 
 def test_the_trained_head_survives_into_a_new_process(base, tmp_path, monkeypatch):
-    trained, save = [], models.save
+    trained, save = [], saving.save
 
     def score_then_save(scorer, *rest):
         trained.extend(scorer.infer([scorer.renderer.exchange(ROW["prompt"], ROW["responses"])]))
         save(scorer, *rest)
 
-    monkeypatch.setattr(models, "save", score_then_save)
+    monkeypatch.setattr(saving, "save", score_then_save)
     fit(base, [ROW], tmp_path / "out")
     flags = [f"--model={tmp_path / 'out'}", f"--data={tmp_path / 'out.jsonl'}", "--precision=fp32"]
     printed = subprocess.check_output([sys.executable, "-m", "tercet", "score", *flags])

@@ -11,7 +11,7 @@ from tercet.evaluation.intervals import paired_difference, wilson
 from tercet.reward_model.labeller import rank
 
 DEMONSTRATIONS = starter.rows("starter", "demonstrations")
-TRAINING, HELD_OUT = ([Prompt(**row) for row in starter.rows(name, "prompts")] for name in starter.NAMES)
+TRAINING, HELD_OUT, REWORDED, NEW = ([Prompt(**row) for row in starter.rows(name, "prompts")] for name in starter.NAMES)
 
 
 def test_sizes():
@@ -38,9 +38,21 @@ def test_no_prompt_gives_its_answer_away_and_each_can_be_satisfied():
 def test_sft_sees_every_wording_of_every_constraint():
     asked = "\n".join(row["messages"][0]["content"] for row in DEMONSTRATIONS)
     wordings = starter.constraints.WORDINGS
-    assert wordings.keys() == RULES.keys() == {prompt.checks[0].kind for prompt in HELD_OUT}
+    assert wordings.keys() == RULES.keys() - {"excludes"} == {prompt.checks[0].kind for prompt in HELD_OUT}
     for wording in (wording for several in wordings.values() for wording in several):
         assert max(wording.split("{}"), key=len) in asked
+
+
+def test_the_new_wordings_and_constraint_are_new():
+    trained = "\n".join([*(prompt.prompt for prompt in TRAINING), *map(str, DEMONSTRATIONS)])
+    for wording in (wording for several in starter.constraints.NEW_WORDINGS.values() for wording in several):
+        assert max(wording.split("{}"), key=len) not in trained
+    usual = {prompt.split_group: prompt for prompt in HELD_OUT}
+    for prompt in REWORDED:
+        assert prompt.checks == usual[prompt.split_group].checks and prompt.prompt != usual[prompt.split_group].prompt
+    assert {prompt.checks[0].kind for prompt in NEW} == {"excludes"}
+    assert min(len(REWORDED), len(NEW)) > 300
+    assert not any(holds_answer(prompt.prompt, prompt.answers) for prompt in REWORDED + NEW)
 
 
 def test_the_labeller_puts_empty_echoing_and_cut_off_replies_last():

@@ -76,6 +76,24 @@ def make_other(folder, loader, kind, **sizes):
     return str(folder)
 
 
+def make_encoder(folder, kind="bert"):
+    """A model for masked words, with no head for classifying. BERT's tokenizer marks the two texts of a pair."""
+    tokenizer = make_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<bos> $A <|im_end|>",
+        pair="<bos> $A <|im_end|> $B:1 <|im_end|>:1",
+        special_tokens=[("<bos>", 1), ("<|im_end|>", 3)],
+    )
+    if kind == "bert":
+        tokenizer.init_kwargs["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+    sizes = {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 64} if kind == "distilbert" else SIZES
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 3, "cls_token_id": 1, "sep_token_id": 3}
+    values = sizes | ids | {"max_position_embeddings": 64, "initializer_range": 0.1}
+    make_other(folder, transformers.AutoModelForMaskedLM, kind, **values)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def script(monkeypatch, reply_to):
     """The models still run, but say `reply_to(prompt)` and stop. Returns the list that collects their prompts."""
     tokenizer, prompts, replies = make_tokenizer(), [], {}

@@ -13,6 +13,7 @@ from tercet.chat_ui.chat_page import ChatPage
 from tercet.chat_ui.compare_page import ComparePage
 from tercet.chat_ui.guard import Guard
 from tercet.chat_ui.rank_page import RankPage
+from tercet.chat_ui.report_page import ReportPage
 from tercet.chat_ui.services import Services
 from tercet.chat_ui.side_page import SidePage
 from tercet.chat_ui.tasks_page import TasksPage
@@ -28,22 +29,25 @@ THEME = gr.themes.Default(
 ).set(body_text_color_subdued="*neutral_500", body_text_color_subdued_dark="*neutral_400")
 
 
-def build_app(services: Services) -> gr.Blocks:
+def build_app(services: Services, to_rank: bool = False) -> gr.Blocks:
     notice = "A small model gets many facts wrong."
     if services.settings.feedback:
         notice += " <b>Your prompts and thumbs are saved for training, and others may see your prompts under Rank.</b>"
     with gr.Blocks(title="Tercet", fill_width=True, analytics_enabled=False) as app:
         gr.HTML(f"<h1>Tercet</h1><p>{notice}</p>", elem_id="header")
-        with gr.Tab("Chat"):
-            chat_page = ChatPage(services)
-        with gr.Tab("Side by side"):
-            side_page = SidePage(services)
-        with gr.Tab("Compare"):
-            compare_page = ComparePage(services)
-        with gr.Tab("Rank") as tab:
-            RankPage(services, app, tab)
-        with gr.Tab("Tasks"):
-            tasks_page = TasksPage(services)
+        with gr.Tabs(selected="rank" if to_rank else None):
+            with gr.Tab("Chat"):
+                chat_page = ChatPage(services)
+            with gr.Tab("Side by side"):
+                side_page = SidePage(services)
+            with gr.Tab("Compare"):
+                compare_page = ComparePage(services)
+            with gr.Tab("Rank", id="rank") as tab:
+                RankPage(services, app, tab, is_first=to_rank)
+            with gr.Tab("Tasks"):
+                tasks_page = TasksPage(services)
+            with gr.Tab("Report") as tab:
+                ReportPage(services, tab)
         lists = [chat_page.controls.task, side_page.controls.task, compare_page.task, tasks_page.source]
         for event in (app.load, tasks_page.saving.success):
             event(lambda: [gr.update(choices=services.tasks.names()) for _ in lists], outputs=lists, **PRIVATE)

@@ -112,7 +112,7 @@ class ChatPage:
         """`replaces` is the number of a turn that is done again; the turns after it go."""
         services, conversation, model = self.services, values[self.conversation], values[self.choice.model]
         strategy = self.controls.strategy(values, self.choice)
-        turn = services.worker.call(conversation.next_turn, message, strategy, services.renderers[model], replaces)
+        turn = services.next_turn(conversation, message, strategy, model, replaces)
         services.feedback.save_prompt(turn)
         conversation.add(turn, replaces)
         at_first = {self.box: while_replying(True)} | at_first

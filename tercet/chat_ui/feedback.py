@@ -32,6 +32,7 @@ class Feedback:
             if not os.access(folder, os.W_OK):
                 raise UserError(f"cannot write to --feedback {folder}")
         self.journals = {name: Journal(folder / f"{name}.jsonl") for name in (*JUDGEMENTS, "prompts", "ratings")}
+        self.votes = Journal(folder / "votes.jsonl")
         judged = {name: list(map(_key, self._prompts_in(name))) for name in JUDGEMENTS}
         self.counts = {name: len(keys) for name, keys in judged.items()}
         self._taken = {key for keys in judged.values() for key in keys}  # judged, or on someone's screen
@@ -53,7 +54,7 @@ class Feedback:
         """Replaces the turn's earlier thumb; None only takes that back."""
         journal, earlier = self.journals["ratings"], turn.rating
         turn.rating = None
-        if label is not None:
+        if label is not None and not turn.is_withheld:
             turn.rating = journal.append({"prompt": turn.asked, "response": turn.reply, "label": label})
         if earlier:
             journal.remove(earlier)

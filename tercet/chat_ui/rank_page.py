@@ -22,7 +22,7 @@ KEYS = (
 
 
 class RankPage:
-    def __init__(self, services: Services, app: gr.Blocks, tab: gr.Tab):
+    def __init__(self, services: Services, app: gr.Blocks, tab: gr.Tab, is_first: bool = False):
         self.services = services
         self.desk = gr.State(None)
         self.open_desks: dict[str, Desk] = {}  # by session, since Gradio's unload event is given no state
@@ -52,7 +52,8 @@ class RankPage:
 
         inputs = {self.desk, self.mode, self.models, self.written, *self.places}
         outputs = [self.desk, self.prompt, self.status, self.written, *self.cards, *self.texts, *self.places]
-        gr.on([tab.select, self.models.input], self.open, inputs, outputs, api_name="open_ranking", **QUIET)
+        opening = [tab.select, self.models.input, *([app.load] if is_first else [])]
+        gr.on(opening, self.open, inputs, outputs, api_name="open_ranking", **QUIET)
         save.click(self.save, inputs, outputs, api_name="save_judgement", **QUIET)
         skip.click(self.skip, inputs, outputs, **PRIVATE)
         undo.click(self.undo, inputs, outputs, **PRIVATE)

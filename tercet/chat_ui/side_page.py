@@ -7,6 +7,7 @@ import gradio as gr
 
 from tercet.chat_ui import views, widgets
 from tercet.chat_ui.services import Services
+from tercet.chat_ui.vote_panel import VotePanel
 from tercet.chat_ui.widgets import PRIVATE, QUIET, TEMPLATES, Choice, Controls, Values, handler, while_replying
 from tercet.prompting.conversation import Conversation
 
@@ -40,6 +41,7 @@ class SidePage:
         self.box = widgets.message_box("Message to every column")
         self.controls = Controls(services, self.choices, task, self.box)
         clear = gr.Button("Clear all")
+        VotePanel(services, self.choices, self.controls)
 
         inputs = {self.conversations, self.box, self.count, *self.controls.inputs}
         shown = [*self.logs, *self.meters]
@@ -65,7 +67,7 @@ class SidePage:
         for (conversation, choice), model in zip(columns, models, strict=True):
             conversation.seed = columns[0][0].seed  # the same random examples in every column
             strategy = self.controls.strategy(values, choice)
-            turns.append(services.worker.call(conversation.next_turn, message, strategy, services.renderers[model]))
+            turns.append(services.next_turn(conversation, message, strategy, model))
         services.feedback.save_prompt(turns[0])
         for (conversation, _), turn in zip(columns, turns, strict=True):
             conversation.add(turn)

@@ -15,13 +15,23 @@ def text(content: str, kind: str = "text") -> str:
     return f'<div class="{kind}">{escape(content)}</div>'.replace("\n", "&#10;")
 
 
+def reply(turn: Turn) -> str:
+    if turn.is_withheld:
+        return text("(withheld: the moderation classifier flagged this reply)", "note")
+    is_over = turn.is_settled or turn.draft.is_cancelled
+    return text(turn.reply) if turn.reply else text("(no reply)" if is_over else "…", "note")
+
+
 def log(turns: Iterable[Turn]) -> list[Message]:
     messages = []
     for turn in turns:
-        reply = text(turn.reply) if turn.reply else text("(no reply)" if turn.draft.request.done else "…", "note")
         notes = [] if turn.score is None else [f"reward {turn.score:+.2f}"]
-        notes += ["cut off at the token limit"] if turn.draft.is_cut else []
-        messages += [user(text(turn.message)), assistant(reply + (text(" · ".join(notes), "note") if notes else ""))]
+        notes += [f"best of {len(turn.drafts)}"] if turn.rivals and turn.reply else []
+        notes += ["cut off at the token limit"] if turn.draft.is_cut and turn.reply else []
+        messages += [
+            user(text(turn.message)),
+            assistant(reply(turn) + (text(" · ".join(notes), "note") if notes else "")),
+        ]
     return messages
 
 

@@ -14,7 +14,7 @@ from tercet.data.records import Unusable
 from tercet.messages import UserError
 from tercet.prompting.conversation import Strategy
 from tercet.prompting.patterns import make_pattern
-from tercet.settings import PatternName, TemplateSettings
+from tercet.settings import MOST_RIVALS, PatternName, TemplateSettings
 
 Values = dict[Any, Any]  # by component: what Gradio gives a handler, and takes from it
 QUIET: dict[str, Any] = {"show_progress": "hidden"}
@@ -90,7 +90,17 @@ class Choice:
         picker, options = (gr.Dropdown, {"filterable": False}) if compact else (gr.Radio, {})
         self.template = picker(TEMPLATES, value=template, label="Template", min_width=130, **options)
         self.pattern = gr.Dropdown(PATTERNS, value="none", label="Pattern", filterable=False, min_width=100)
-        self.inputs = {self.model, self.template, self.pattern}
+        start = services.settings.best_of
+        counts = sorted({1, 2, 4, 8, MOST_RIVALS, start}) if services.reward else [1]
+        self.best_of = gr.Dropdown(
+            counts, value=start, label="Best of", filterable=False, min_width=80, visible=len(counts) > 1
+        )
+        self.inputs = {self.model, self.template, self.pattern, self.best_of}
+
+    def name(self, values: Values) -> str:
+        """The model, and whatever is not at its plainest."""
+        parts = [values[self.model], values[self.template], values[self.pattern], f"best of {values[self.best_of]}"]
+        return ", ".join(part for part in parts if part not in (TEMPLATES[0], "none", "best of 1"))
 
 
 class Controls:
@@ -122,6 +132,7 @@ class Controls:
             values[self.temperature],
             values[self.top_p],
             self.services.settings.embedder,
+            values[choice.best_of],
         )
 
     def _hint(self, task: str) -> Any:

@@ -39,6 +39,7 @@ RULES: dict[str, tuple[type, Callable[[str, Any], bool]]] = {
     "starts_with": (str, lambda text, start: bool(re.match(_whole(start), text))),
     "ends_with": (str, lambda text, end: text.endswith(end)),
     "includes": (str, lambda text, word: holds_answer(text, [word])),
+    "excludes": (str, lambda text, word: not holds_answer(text, [word])),
 }
 
 

@@ -57,6 +57,13 @@ def _task_item(row: Row) -> TaskItem:
     return TaskItem(**fields)
 
 
+def _labelled(row: Row) -> Text:
+    """The only column beside the text is its label, whatever it is called."""
+    others = [name for name in row if name != "text"]
+    column = "label" if "label" in row or len(others) != 1 or not isinstance(row[others[0]], int | str) else others[0]
+    return Text(text=row["text"], label=row.get(column), label_column=column)
+
+
 def _turns(transcript: str) -> list[Message]:
     _, *pieces = re.split(r"(?:^\s*|\n\n)(Human|Assistant):", transcript)
     speak = {"Human": user, "Assistant": assistant}
@@ -92,7 +99,7 @@ LAYOUTS: list[tuple[set[str], Callable[[Row], AnyRecord]]] = [
     ({"instruction", "response"}, _dolly),
     ({"input", "outputs"}, _task_item),
     ({"prompt"}, lambda row: Prompt(**row)),
-    ({"text"}, lambda row: Text(**row)),
+    ({"text"}, _labelled),
     ({"instruction", "output"}, _alpaca),
     ({"input", "output"}, _task_item),
 ]
@@ -143,6 +150,10 @@ def as_comparison(record: AnyRecord) -> Comparison:
     raise ValueError(f"a {_name(record)} record holds no responses; expected prompt, responses and ranks")
 
 
+def as_judgement(record: AnyRecord) -> Comparison | Rating:
+    return record if isinstance(record, Rating) else as_comparison(record)
+
+
 def as_prompt(record: AnyRecord) -> Prompt:
     match record:
         case Prompt():
@@ -186,6 +197,8 @@ def as_text(record: AnyRecord) -> Text:
 CONVERTERS: dict[str, Callable[[AnyRecord], Any]] = {
     "demonstrations": as_demonstration,
     "comparisons": as_comparison,
+    "judgements": as_judgement,
+    "replies or texts": lambda record: record if isinstance(record, Text) else as_comparison(record),
     "prompts": as_prompt,
     "task items": as_task_item,
     "texts": as_text,

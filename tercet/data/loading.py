@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, zip_longest
+from itertools import chain, repeat, zip_longest
 from typing import Any
 
 from tercet.data.layouts import CONVERTERS, parse
@@ -43,11 +43,11 @@ def load(
 ) -> tuple[Store[Item], Tally]:
     """Read and prepare every record. A malformed row is an error; an unusable one is dropped and counted."""
     tally = Tally()
-    sources = [read_rows(source, kind) for source in settings.data]
+    sources = [zip(repeat(number), read_rows(source, kind)) for number, source in enumerate(settings.data)]
 
-    def prepared() -> Iterator[tuple[str, Item]]:
+    def prepared() -> Iterator[tuple[str, int, Item]]:
         # The sources take turns, so that a limit draws on all of them.
-        for place, row in filter(None, chain.from_iterable(zip_longest(*sources))):
+        for source, (place, row) in filter(None, chain.from_iterable(zip_longest(*sources))):
             try:
                 record = CONVERTERS[kind](parse(row))
                 key = record.split_key()
@@ -59,7 +59,7 @@ def load(
             except ValueError as error:
                 raise UserError(f"{place}: {explain(error)}") from None
             tally.kept += 1
-            yield key, item
+            yield key, source, item
             if tally.kept == settings.limit:
                 return
 

@@ -120,9 +120,13 @@ class Rating(Prompted):
 class Text:
     text: str
     label: bool | int | str | None = None
+    label_column: str = "label"  # true means one thing under "toxic", and another under "safe"
+
+    def as_json(self) -> dict[str, Any]:
+        return {"text": self.text} | ({} if self.label is None else {self.label_column: self.label})
 
     def split_key(self) -> str:
-        return self.text
+        return " ".join(self.text.casefold().split())
 
 
 @dataclass(kw_only=True)

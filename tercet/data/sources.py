@@ -1,5 +1,6 @@
 """Raw rows, each with its place, from a file, a folder, a hub id or the starter set."""
 
+import csv
 import json
 import re
 from collections.abc import Iterator
@@ -39,6 +40,23 @@ def json_rows(path: Path) -> Rows:
                 yield f"{path}, line {number}", _decode(line.rstrip(), path, number)
 
 
+def _table_rows(path: Path) -> Rows:
+    """Cells stay text, and an empty one counts as absent."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        reader = csv.DictReader(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", strict=True)
+        try:
+            for row in reader:
+                place = f"{path}, line {reader.line_num}"
+                if any(row.pop(None, ())):
+                    raise UserError(f"{place}: more cells than the header has; put quotes around a cell with commas")
+                if any(row.values()):
+                    yield place, {name.strip().lower(): cell for name, cell in row.items() if cell}
+        except csv.Error as error:
+            raise UserError(f"{path}, line {reader.reader.line_num}: {error}") from None
+        except UnicodeDecodeError:
+            raise UserError(f"{path}: not UTF-8 text; save the file as UTF-8") from None
+
+
 def _library_rows(name: str, path: str, **options: str) -> Rows:
     import datasets  # slow to import, and JSON files do without it
 
@@ -57,10 +75,12 @@ def _open(name: str, kind: str, options: dict[str, str]) -> Rows:
     if path.exists() and not path.is_dir():  # a pipe too
         if path.suffix.lower() == ".parquet":
             return _library_rows(name, "parquet", data_files=name)
+        if path.suffix.lower() in (".csv", ".tsv"):
+            return _table_rows(path)
         if path.suffix.lower() == ".txt" and kind == "texts":
             return _library_rows(name, "text", data_files=name, sample_by="paragraph", encoding="utf-8-sig")
         if path.suffix.lower() in FILE_ENDINGS - {".jsonl", ".ndjson", ".json", ".txt"}:
-            raise UserError(f"cannot read {name}: Tercet reads JSONL, JSON and Parquet files")
+            raise UserError(f"cannot read {name}: Tercet reads JSONL, JSON, CSV, TSV and Parquet files")
         return json_rows(path)
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and path.suffix.lower() not in FILE_ENDINGS
     if not path.is_dir() and not is_hub_id:

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 Item = TypeVar("Item")
-SCHEMA = pa.schema({"key": pa.uint64(), "item": pa.large_binary()})
+SCHEMA = pa.schema({"key": pa.uint64(), "source": pa.uint16(), "item": pa.large_binary()})
 
 
 def stable_hash(text: str) -> int:
@@ -26,9 +26,11 @@ class Store(Generic[Item]):
     rows: np.ndarray  # the table's rows that this store shows
 
     @classmethod
-    def write(cls, keyed_items: Iterable[tuple[str, Item]]) -> "Store[Item]":
-        """Items with the same key stay on the same side of a split."""
-        rows = ({"key": stable_hash(key), "item": pickle.dumps(item)} for key, item in keyed_items)
+    def write(cls, entries: Iterable[tuple[str, int, Item]]) -> "Store[Item]":
+        """Each entry is (key, number of its source, item). Items with one key stay on the same side of a split."""
+        rows = (
+            {"key": stable_hash(key), "source": source, "item": pickle.dumps(item)} for key, source, item in entries
+        )
         with tempfile.TemporaryFile() as file:  # the mapping outlives it, and nothing is left behind
             with pa.ipc.new_file(pa.PythonFile(file, mode="w"), SCHEMA) as writer:
                 while batch := list(islice(rows, 1000)):
@@ -52,12 +54,16 @@ class Store(Generic[Item]):
         while chunk := list(islice(items, size)):
             yield chunk
 
-    def count_keys(self) -> int:
-        return len(np.unique(self.table["key"].to_numpy()[self.rows]))
+    def window(self, start: int, size: int) -> "Store[Item]":
+        """Past the end, it goes on from the beginning."""
+        return Store(self.table, np.roll(self.rows, -start)[:size])
+
+    def column(self, name: str) -> np.ndarray:
+        return self.table[name].to_numpy()[self.rows]
 
     def split(self, fraction: float) -> tuple["Store[Item]", "Store[Item]"]:
         """(training, held out). The keys with the lowest hashes are held out, whatever the seed or order."""
-        keys = self.table["key"].to_numpy()[self.rows]
+        keys = self.column("key")
         distinct = np.unique(keys)
         count = min(max(round(fraction * len(distinct)), fraction > 0), len(distinct) - 1)
         held = np.isin(keys, distinct[:count])

@@ -2,15 +2,17 @@
 
 from pathlib import Path
 
-from tercet.engine.folders import read_json
+from tercet.engine.folders import read_json, round_folders
 from tercet.settings import STARTER_RUN
 
 PUBLIC_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _finished(run: str, stage: str) -> str | None:
-    is_finished = Path(run, "run.json").is_file() and Path(run, stage, "summary.json").is_file()
-    return str(Path(run, stage)) if is_finished else None
+    """The stage's folder, from the last finished round."""
+    folders = [folder / stage for folder in (Path(run), *round_folders(Path(run)))]
+    finished = [str(folder) for folder in folders if (folder / "summary.json").is_file()]
+    return finished[-1] if finished and Path(run, "run.json").is_file() else None
 
 
 def default_models() -> list[str]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import asdict
+from itertools import count, repeat, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,12 @@ def was_trained_against(reward: str, model: str, chosen_by: str | None = None) -
     return chosen_by is not None and _identity(chosen_by) == identity
 
 
+def round_folders(run: Path) -> list[Path]:
+    """Those of a run's rounds whose PPO is finished. The first round's is the run's own."""
+    folders = (run / f"round-{number}" if number > 1 else run for number in count(1))
+    return list(takewhile(lambda folder: (folder / "ppo" / "summary.json").is_file(), folders))
+
+
 def check_is_ours(out: Path, marker: str) -> None:
     """Refuse an --out that is a file, or that holds files but not the one that this command writes first."""
     if out.is_file():
@@ -95,8 +102,9 @@ class Folder:
         recipe = {name: value for name, value in values.items() if name != "out"} | inputs
         digests = {name: _digest(value) for name, value in recipe.items()}
         self.record = {"format_version": FORMAT_VERSION, "settings": values, "identity": digests}
-        if len(inputs.get("reward", ())) > 1:
-            self.record["rewards"] = [_digest([one]) for one in inputs["reward"]]
+        if "reward_weights" in values:  # a reward with no weight is only watched
+            weighted = zip(inputs["reward"], values["reward_weights"] or repeat(1), strict=False)
+            self.record["rewards"] = [_digest([one]) for one, weight in weighted if weight]
         check_is_ours(self.path, "settings.json")
         if (self.path / "settings.json").is_file():
             self._check_same(read_json(self.path / "settings.json"), digests, settings)

@@ -15,7 +15,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, nn
 
 from tercet.data.store import Item, Store
-from tercet.engine import hardware, models
+from tercet.engine import hardware, saving
 from tercet.engine.folders import Folder
 from tercet.engine.networks import Network
 from tercet.engine.packing import micro_batches
@@ -66,6 +66,11 @@ class Trainer:
         self.wrapped = self.accelerator.prepare_model(network, device_placement=False)
         self.tokens = 0
         self.seconds = 0.0
+        self.taken = 0  # steps
+
+    def stop(self) -> None:
+        """Make the step that is being taken the last."""
+        self.steps = self.taken + 1
 
     def run(self, name: str, take_step: Callable[[int], Metrics], shown: Sequence[str]) -> None:
         """Take every step, logging a row for each. The bar shows the metrics named in `shown`."""
@@ -75,11 +80,11 @@ class Trainer:
             (self.folder.path / "metrics.jsonl").write_text("")
         start = time.perf_counter()
         with progress(name, self.steps, "step") as bar:
-            for step in range(self.steps):
+            while (step := self.taken) < self.steps:
                 rate = self.optimiser.param_groups[0]["lr"] = self._rate(step)
                 with self._keeping_model(step):
                     metrics = take_step(step)
-                self.seconds = time.perf_counter() - start
+                self.seconds, self.taken = time.perf_counter() - start, step + 1
                 self._log({"step": step + 1, **metrics, "learning_rate": rate, "seconds": self.seconds})
                 bar.set_postfix({key: f"{metrics[key]:.3g}" for key in shown}, refresh=False)
                 bar.update()
@@ -131,7 +136,7 @@ class Trainer:
             with self._keeping_model(self.steps):
                 summary = {"steps": self.steps, "tokens": self.tokens, **figures()}
             hardware.release_memory()
-            models.save(self.network, self.settings.model, self.folder.path)
+            saving.save(self.network, self.settings.model, self.folder.path)
             summary |= {
                 "train_seconds": self.seconds,
                 "processes": self.accelerator.num_processes,
@@ -150,7 +155,7 @@ class Trainer:
         except UserError as error:
             if not steps or not self.accelerator.is_main_process:
                 raise
-            models.save(self.network, self.settings.model, kept := self.folder.path / "interrupted")
+            saving.save(self.network, self.settings.model, kept := self.folder.path / "interrupted")
             raise UserError(f"{error}; the model after {steps} steps is in {kept}") from error
 
     def _rate(self, step: int) -> float:

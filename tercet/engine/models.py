@@ -1,4 +1,4 @@
-"""Load policies and scorers, make them trainable, and save folders that plain transformers loads."""
+"""Load policies and scorers, and make them trainable."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,13 +16,13 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
 from tercet.engine import hardware, linear
-from tercet.engine.folders import absolute
 from tercet.engine.networks import Network, Policy, Scorer
 from tercet.engine.renderer import Renderer
 from tercet.messages import UserError, explain
 from tercet.settings import Precision
 
 UNSTATED_CONTEXT = 2**16  # recurrent models state no limit
+FAR_LOGITS = 32
 
 
 @contextmanager
@@ -63,9 +63,20 @@ def _classifies(config: Any) -> bool:
     return any("Classification" in kind for kind in config.architectures or ())
 
 
+def split_label(name: str) -> tuple[str, str]:
+    """A classifier's NAME:LABEL as its parts. Without a label, that part is empty."""
+    model, _, label = name.rpartition(":")
+    return (model, label) if ":" in Path(name).name and not Path(name).exists() else (name, "")
+
+
+def is_encoder(name: str) -> bool:
+    with loading(name):
+        return _has_encoder(transformers.AutoConfig.from_pretrained(_base_of(name)))
+
+
 def is_writer(name: str) -> bool:
     """Whether it is a language model, and not a reward model or a classifier, with or without a :LABEL."""
-    if ":" in Path(name).name and not Path(name).exists():
+    if split_label(name)[1]:
         return False
     with loading(name):
         if _base_of(name) != name:
@@ -75,6 +86,8 @@ def is_writer(name: str) -> bool:
 
 def is_decoder_scorer(name: str) -> bool:
     """Whether it is for `load_scorer`: neither an encoder, nor a classifier with several labels."""
+    if split_label(name)[1]:
+        return False
     with loading(name):
         config = transformers.AutoConfig.from_pretrained(_base_of(name))
         return not _has_encoder(config) and not (_classifies(config) and config.num_labels > 1)
@@ -106,12 +119,12 @@ def _classifier_class(config: Any) -> Any:
     return type(name, (GenericForSequenceClassification, trunk.__base__), members)
 
 
-def _read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = False) -> Any:
+def read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = False) -> Any:
     with loading(name):
         base = _base_of(name)
         if base != name:  # merged, so that switching off a later adapter gives this model, not its base
             is_scorer = peft.PeftConfig.from_pretrained(name).task_type == "SEQ_CLS"
-            model = _read_weights(base, torch.float32, scorer, new_head or is_scorer)
+            model = read_weights(base, torch.float32, scorer, new_head or is_scorer)
             merged = peft.PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload()
             for parameter in merged.parameters():
                 parameter.data = parameter.data.to(dtype)
@@ -152,13 +165,23 @@ def _for_inference(model: nn.Module, frozen_part: nn.Module, dtype: torch.dtype)
         parameter.data = parameter.data.clone()
 
 
+def _centre_head(policy: Policy, name: str) -> None:
+    """GPT-2's logits lie near -100, where bf16 counts in halves. Less their mean, they give the same probabilities."""
+    exact = read_weights(name, torch.float32, scorer=False).get_output_embeddings().weight.detach()
+    centred = (exact - exact.mean(dim=0)).to(policy.device, policy.dtype)
+    policy.model.get_output_embeddings().weight = nn.Parameter(centred, requires_grad=False)
+
+
 def load_policy(name: str, renderer: Renderer, precision: Precision, lora_rank: int | None = None) -> Policy:
     """`lora_rank` is that of the training to come, if any; `make_trainable` starts it."""
     dtype = hardware.compute_dtype(precision)
-    model = _read_weights(name, _weight_dtype(dtype, lora_rank), scorer=False).to(hardware.device())
+    model = read_weights(name, _weight_dtype(dtype, lora_rank), scorer=False).to(hardware.device())
     stops = model.generation_config.eos_token_id
     renderer.stop_ids |= set(stops if isinstance(stops, list) else [stops]) & renderer.control_ids
     policy = Policy(model.requires_grad_(False), renderer, dtype)
+    is_rounded = dtype == torch.bfloat16 and lora_rank != 0 and abs(policy.mean_logit) > FAR_LOGITS
+    if is_rounded and policy.packs and model.config.tie_word_embeddings:
+        _centre_head(policy, name)
     if lora_rank is None and policy.packs:
         _for_inference(model, model, dtype)
     hardware.release_memory()  # the copies made on the way
@@ -168,7 +191,7 @@ def load_policy(name: str, renderer: Renderer, precision: Precision, lora_rank: 
 def load_scorer(name: str, renderer: Renderer, precision: Precision, lora_rank: int | None = None) -> Scorer:
     """With a `lora_rank`, a language model gets a new head to train. Without, a missing head is an error."""
     dtype = hardware.compute_dtype(precision)
-    model = _read_weights(name, _weight_dtype(dtype, lora_rank), scorer=True, new_head=lora_rank is not None)
+    model = read_weights(name, _weight_dtype(dtype, lora_rank), scorer=True, new_head=lora_rank is not None)
     model.to(hardware.device()).score.float()
     scorer = Scorer(model.requires_grad_(False), renderer, dtype)
     if lora_rank is None and scorer.packs:
@@ -177,7 +200,7 @@ def load_scorer(name: str, renderer: Renderer, precision: Precision, lora_rank: 
     return scorer
 
 
-def _adaptable(model: Any) -> list[str]:
+def _adaptable(model: Any, heads: list[str]) -> list[str]:
     """The trunk's linear layers, less those that a Mamba mixer reads directly, bypassing any adapter."""
     is_mamba = any("Mamba" in type(layer).__name__ for layer in model.modules())
     return [
@@ -185,6 +208,7 @@ def _adaptable(model: Any) -> list[str]:
         for name, layer in model.named_modules()
         if isinstance(layer, nn.Linear | Conv1D)
         and name.startswith(f"{model.base_model_prefix}.")
+        and name.split(".")[1] not in heads
         and not (is_mamba and name.endswith(("out_proj", "dt_proj")))
     ]
 
@@ -193,14 +217,17 @@ def make_trainable(network: Network, lora_rank: int, new_tokens: list[int] | Non
     """Train a LoRA adapter and the embeddings of `new_tokens`; at rank 0, everything."""
     model = network.model
     if lora_rank:
+        if new_tokens:
+            model.tie_weights()  # undoes any centring, since the new rows must fit the source's head too
         names = {layer: name for name, layer in model.named_modules()}
         tables = [model.get_input_embeddings(), model.get_output_embeddings()] if new_tokens else []
         tables = {id(table.weight): table for table in reversed(tables)}.values()  # type: ignore[assignment]
         config = peft.LoraConfig(
-            task_type="SEQ_CLS" if isinstance(network, Scorer) else "CAUSAL_LM",
+            task_type="CAUSAL_LM" if isinstance(network, Policy) else "SEQ_CLS",
             r=lora_rank,
             lora_alpha=2 * lora_rank,
-            target_modules=_adaptable(model),
+            target_modules=_adaptable(model, network.heads),
+            modules_to_save=[*network.heads] or None,
             fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in names),
             trainable_token_indices={names[table]: new_tokens for table in tables} or None,
         )
@@ -209,37 +236,3 @@ def make_trainable(network: Network, lora_rank: int, new_tokens: list[int] | Non
     else:
         model.requires_grad_(True)
     linear.speed_up_training(model, network.dtype)
-
-
-def _padding_token(renderer: Renderer, vocabulary: int) -> str | None:
-    """A control token that never closes a conversation: plain transformers scores the last non-padding one."""
-    spare = sorted(token for token in renderer.control_ids - renderer.stop_ids if token < vocabulary)
-    if renderer.tokenizer.pad_token_id in spare:
-        return renderer.tokenizer.pad_token
-    return renderer.tokenizer.convert_ids_to_tokens(spare[-1]) if spare else None
-
-
-def save(network: Network, source: str, folder: Path) -> None:
-    """Write whole fp32 weights, and any adapter beside them. `source` is the model that training began from."""
-    renderer, model, tokenizer = network.renderer, network.model, network.renderer.tokenizer
-    scorer = isinstance(network, Scorer)
-    if scorer:
-        tokenizer.pad_token = _padding_token(renderer, model.config.get_text_config().vocab_size)
-    if network.adapter is not None:
-        config = network.adapter.peft_config["default"]
-        config.base_model_name_or_path = absolute(source)
-        config.revision = getattr(model.config, "_commit_hash", None)
-        network.adapter.save_pretrained(folder / "adapter", save_embedding_layers=False)
-        tokenizer.save_pretrained(folder / "adapter")
-        # Merged into the source read afresh, since the copy in memory may be rounded to bf16.
-        model = _read_weights(str(folder / "adapter"), torch.float32, scorer)
-    if scorer:
-        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-        model.config.reward_offset = getattr(network.model.config, "reward_offset", 0.0)
-    else:
-        stops = sorted(renderer.stop_ids)
-        model.generation_config = transformers.GenerationConfig(
-            bos_token_id=tokenizer.bos_token_id, eos_token_id=stops, pad_token_id=renderer.end_id
-        )
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""The two networks of RLHF, around stock transformers models: a policy and a scorer."""
+"""The two networks of RLHF, around stock transformers decoders: a policy and a scorer."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -23,17 +23,20 @@ GPU_CHUNK_LOGITS = 2**27
 class Network(nn.Module):
     """Always in eval mode: dropout would make PPO's probability ratio differ from 1 before any update."""
 
-    def __init__(self, model: Any, renderer: Renderer, dtype: torch.dtype):
+    def __init__(self, model: Any, tokenizer: Any, dtype: torch.dtype):
         super().__init__()
         hardware.tune_cpu_memory()
-        self.model = model.eval()
-        self.renderer = renderer
+        self.model, self.tokenizer = model.eval(), tokenizer
         self.dtype = dtype
         self.device = model.device
         self.adapter: Any = None  # peft's view of the model, once it has LoRA layers
-        self.packs = not renderer.has_encoder and self._try_packing()
-        if not self.packs and not renderer.has_encoder:
-            say(f"this {model.config.model_type} model cannot be packed; it takes the plain, slower path")
+        self.packs = False
+        self.heads: list[str] = []  # modules that are trained whole beside an adapter, if peft does not know them
+
+    @property
+    def offset(self) -> float:
+        """What a reward model adds to its scores."""
+        return getattr(self.model.config, "reward_offset", 0.0)
 
     def autocast(self, cache: bool = True) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=cache)
@@ -41,6 +44,15 @@ class Network(nn.Module):
     def frozen(self) -> AbstractContextManager[None]:
         """Faster layers, for a stretch in which no weight changes and no gradient is taken."""
         return linear.frozen(self.model, self.dtype) if self.packs else nullcontext()
+
+
+class PackedNetwork(Network):
+    def __init__(self, model: Any, renderer: Renderer, dtype: torch.dtype):
+        super().__init__(model, renderer.tokenizer, dtype)
+        self.renderer = renderer
+        self.packs = not renderer.has_encoder and self._try_packing()
+        if not self.packs and not renderer.has_encoder:
+            say(f"this {model.config.model_type} model cannot be packed; it takes the plain, slower path")
 
     def trunk(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Hidden states [rows, tokens, width], with `attend` in place of the model's attention."""
@@ -125,8 +137,10 @@ def _with_slope(head: Callable[[Tensor, Tensor], Tensor], states: Tensor, target
     return torch.stack([log_probs.detach() + zeros_with_that_slope, spread.detach()])
 
 
-class Policy(Network):
+class Policy(PackedNetwork):
     """A language model, and for PPO a value function: a head on the same trunk, or a critic of its own."""
+
+    mean_logit = 0.0  # in the trial at loading
 
     def __init__(self, model: Any, renderer: Renderer, dtype: torch.dtype):
         super().__init__(model, renderer, dtype)
@@ -194,10 +208,12 @@ class Policy(Network):
         return self.logits(states)
 
     def _plain_probe(self, ids: Tensor) -> Tensor:
-        return self.model(input_ids=ids, use_cache=False).logits
+        logits = self.model(input_ids=ids, use_cache=False).logits
+        self.mean_logit = float(logits.float().mean())
+        return logits
 
 
-class Scorer(Network):
+class Scorer(PackedNetwork):
     """A reward model: one number for each reply, read at its last token."""
 
     def forward(self, groups: Sequence[Group]) -> Tensor:
@@ -208,10 +224,6 @@ class Scorer(Network):
             else:
                 last = torch.stack([self._plain_probe(ids)[0, -1] for _, _, ids in self.sequences(groups)])
         return self.model.score(last.float())[:, 0]  # in fp32, or close scores would round to ties
-
-    @property
-    def offset(self) -> float:
-        return getattr(self.model.config, "reward_offset", 0.0)
 
     def values(self, groups: Sequence[Group]) -> Tensor:
         """As a critic: the score before each reply token, reply after reply."""

@@ -56,11 +56,16 @@ def load_prompts(
     return load(settings, "prompts", prepare)
 
 
+def merit(is_finished: bool, score: float) -> tuple[bool, float]:
+    """For best-of-n. A finished reply beats any that is not, which rewards seldom notice."""
+    return is_finished, score
+
+
 def _best(chunk: Sequence[Answered], reward: Reward, count: int) -> Iterator[Answered]:
-    """The best of each `count` replies. One that is finished beats any that is not, which rewards seldom notice."""
+    """The best of each `count` replies."""
     scores = reward([prompt for prompt, _ in chunk], [[reply.text for reply in replies] for _, replies in chunk])
     for (prompt, replies), row in zip(chunk, scores, strict=True):
-        merits = [(reply.stopped, score) for reply, score in zip(replies, row, strict=True)]
+        merits = [merit(reply.stopped, score) for reply, score in zip(replies, row, strict=True)]
         sets = (range(start, start + count) for start in range(0, len(replies), count))
         yield prompt, [replies[max(indices, key=merits.__getitem__)] for indices in sets]
 
@@ -85,9 +90,11 @@ def draw_replies(
             bar.update(len(chunk))
 
 
-def sample_replies(settings: SampleSettings, label: str = "sampling") -> Iterator[Answered]:
+def sample_replies(
+    settings: SampleSettings, label: str = "sampling", prompts: Store[RenderedPrompt] | None = None
+) -> Iterator[Answered]:
     renderer = load_renderer(settings.model, settings.max_length)
-    prompts, _ = load_prompts(settings, renderer, settings.max_new_tokens)
+    prompts = prompts or load_prompts(settings, renderer, settings.max_new_tokens)[0]
     reward = load_reward(settings.reward, settings.precision) if settings.reward else None
     yield from draw_replies(load_policy(settings.model, renderer, settings.precision), prompts, settings, reward, label)
 

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import chain
-from pathlib import Path
 
 from tercet.data.records import Prompt
-from tercet.engine.classifiers import Classifier
-from tercet.engine.models import is_decoder_scorer, load_renderer, load_scorer
+from tercet.engine.classifiers import MODERATION_LABELS, Classifier, Reader, load_classifier
+from tercet.engine.models import is_decoder_scorer, load_renderer, load_scorer, split_label
 from tercet.engine.packing import Group
 from tercet.engine.user_code import import_function, is_function
 from tercet.messages import UserError
@@ -52,17 +51,25 @@ def _function_reward(name: str) -> Reward:
     return reward
 
 
-def _load(name: str, precision: Precision) -> Reward:
+def open_classifier(name: str, precision: Precision, max_length: int | None = None) -> Classifier:
+    """`name` may end in :LABEL."""
+    model, label = split_label(name)
+    return load_classifier(model, Reader(model, max_length), precision, label)
+
+
+def _load(name: str, precision: Precision, weight: float) -> Reward:
     if is_function(name):
         return _function_reward(name)
-    model, _, label = name.rpartition(":")
-    if model and not Path(name).exists():
-        return Classifier(model, label)
-    return _model_reward(name, precision) if is_decoder_scorer(name) else Classifier(name)
+    if is_decoder_scorer(name):
+        return _model_reward(name, precision)
+    classifier = open_classifier(name, precision)
+    if classifier.labels == MODERATION_LABELS and weight > 0 and not split_label(name)[1]:
+        raise UserError(f"{name} would reward flagged replies; give it a negative weight, or write {name}:fine")
+    return classifier.rewards
 
 
-def load_reward(name: str, precision: Precision) -> Reward:
-    unchecked = _load(name, precision)
+def load_reward(name: str, precision: Precision, weight: float = 1.0) -> Reward:
+    unchecked = _load(name, precision, weight)
 
     def reward(prompts: list[Prompt], responses: list[list[str]]) -> list[list[float]]:
         scores = unchecked(prompts, responses)
@@ -77,8 +84,8 @@ class Mixture:
     """A weighted sum of rewards."""
 
     def __init__(self, names: Sequence[str], weights: Sequence[float], precision: Precision):
-        self.rewards = {name: load_reward(name, precision) for name in names}
         self.weights = dict(zip(names, weights or [1.0] * len(names), strict=True))
+        self.rewards = {name: load_reward(name, precision, weight) for name, weight in self.weights.items()}
 
     def parts(self, prompts: list[Prompt], responses: list[list[str]]) -> list[dict[str, float]]:
         """For each response in turn, its unweighted score from each reward."""

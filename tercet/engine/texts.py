@@ -1,6 +1,8 @@
 """Plain text as a language model's training data: for PPO-ptx, and for perplexity."""
 
 import math
+from collections.abc import Iterable
+from itertools import chain, islice
 
 from tercet.data.loading import load
 from tercet.data.records import Text, Unusable
@@ -13,28 +15,30 @@ from tercet.settings import DataSettings
 WINDOW = 128  # tokens predicted from one start
 
 
+def _windows(record: Text, renderer: Renderer) -> list[Group]:
+    """Between them they predict every token of the text but its first."""
+    ids, size = renderer.text_ids(record.text), min(WINDOW, renderer.context - 1)
+    return [Group([ids[start - 1]], [ids[start : start + size]]) for start in range(1, len(ids), size)]
+
+
 def load_texts(sources: list[str], renderer: Renderer, limit: int | None = None) -> Store[list[Group]]:
-    """Each text as windows, which between them predict every token but its first."""
-    size = min(WINDOW, renderer.context - 1)
-
-    def windows(record: Text) -> list[Group]:
-        ids = renderer.text_ids(record.text)
-        if len(ids) < 2:
+    def prepare(record: Text) -> list[Group]:
+        if not (windows := _windows(record, renderer)):
             raise Unusable("fewer than two tokens")
-        return [Group([ids[start - 1]], [ids[start : start + size]]) for start in range(1, len(ids), size)]
+        return windows
 
-    return load(DataSettings(data=sources, limit=limit), "texts", windows)[0]
+    return load(DataSettings(data=sources, limit=limit), "texts", prepare)[0]
 
 
-def mean_loss(policy: Policy, records: Store[list[Group]]) -> float | None:
+def mean_loss(policy: Policy, records: Iterable[list[Group]]) -> float | None:
     """Cross-entropy per trained token, in nats."""
-    total, tokens = 0.0, 0
-    for chunk in records.chunks(256):
-        log_probs = policy.infer([group for groups in chunk for group in groups], values=False).log_probs
+    total, tokens, groups = 0.0, 0, chain.from_iterable(records)
+    while chunk := list(islice(groups, 256)):
+        log_probs = policy.infer(chunk, values=False).log_probs
         total, tokens = total - float(log_probs.sum()), tokens + len(log_probs)
     return total / tokens if tokens else None
 
 
-def perplexity(policy: Policy, texts: Store[list[Group]]) -> float | None:
-    loss = mean_loss(policy, texts)
+def perplexity(policy: Policy, texts: Iterable[Text]) -> float | None:
+    loss = mean_loss(policy, (_windows(text, policy.renderer) for text in texts))
     return None if loss is None else math.exp(loss)

@@ -1,77 +1,50 @@
 """The `evaluate` command: models side by side on the same prompts, each against the first."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
+from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from tercet.data.checks import words
 from tercet.data.loading import load
-from tercet.data.records import Prompt
+from tercet.data.records import Prompt, Text
 from tercet.data.store import Store
 from tercet.engine import hardware
-from tercet.engine.choices import model_choices
 from tercet.engine.folders import was_trained_against, write_jsonl
 from tercet.engine.models import load_policy, load_renderer
+from tercet.engine.moderator import load_moderator
 from tercet.engine.networks import Policy
 from tercet.engine.packing import Group
-from tercet.engine.renderer import Renderer
 from tercet.engine.replies import RenderedPrompt, draw_replies
-from tercet.engine.rewards import Reward, load_reward
+from tercet.engine.rewards import load_reward
 from tercet.engine.sampler import Request, Sampler
-from tercet.engine.texts import load_texts, perplexity
+from tercet.engine.texts import perplexity
 from tercet.evaluation import following, judges, quality
+from tercet.evaluation.entrants import Entrant, load_entrants
+from tercet.evaluation.intervals import share
 from tercet.evaluation.win_rates import win_figures
 from tercet.messages import UserError, progress
-from tercet.settings import EvaluateSettings, SampleSettings
+from tercet.settings import DataSettings, EvaluateSettings
 
 Row = dict[str, Any]
 KL_PROMPTS = 128
 JUDGED_AT_ONCE = 32
 UNMEASURED = ["kl", "perplexity", "judged", "win_rate", "win_rate_interval", "judge_was_trained_against"]
-UNMEASURED += ["length_controlled", "length_controlled_interval"]
+UNMEASURED += ["length_controlled", "length_controlled_interval", "flagged", "flagged_interval"]
 
 
-@dataclass
-class Entrant:
-    label: str
-    sampling: SampleSettings
-    renderer: Renderer
+def _prompts_for_all(entrants: list[Entrant], settings: EvaluateSettings) -> Store[list[RenderedPrompt]]:
+    """Each prompt as each entrant reads it. One too long for any is dropped for all, so that rows stay paired."""
+    numbers = count()
 
-
-def _entrants(settings: EvaluateSettings) -> list[Entrant]:
-    entrants = []
-    for name in settings.model:
-        location, has_count, count = name.partition("?best_of=")
-        if has_count and not (count.isdecimal() and int(count) > 0):
-            raise UserError(f"{name}: best_of should be a count")
-        best_of = int(count or settings.best_of)
-        if best_of > 1 and not settings.reward:
-            raise UserError("best-of-n needs --reward")
-        for stage, model in reversed(model_choices([location]).items()):  # a run's in the order of training
-            label = stage if stage == location or len(settings.model) == 1 else f"{location}: {stage}"
-            sampling = SampleSettings(
-                model=model,
-                data=settings.data,
-                max_new_tokens=settings.max_new_tokens,
-                temperature=settings.temperature or float(best_of > 1),  # greedy samples would all be the same
-                seed=settings.seed,
-                best_of=best_of,
-                reward=settings.reward if best_of > 1 else None,
-            )
-            label += f", best of {best_of}" if best_of > 1 else ""
-            entrants.append(Entrant(label, sampling, load_renderer(model, settings.max_length)))
-    return entrants
-
-
-def _prompts_for_all(entrants: list[Entrant], settings: EvaluateSettings) -> Store[Prompt]:
-    """A prompt too long for one model is dropped for all, so that rows stay paired."""
-
-    def prepare(record: Prompt) -> Prompt:
-        for entrant in entrants:
-            entrant.renderer.check_fits(len(entrant.renderer.ids_of(record)), settings.max_new_tokens)
-        return record
+    def prepare(record: Prompt) -> list[RenderedPrompt]:
+        number = next(numbers)
+        rendered = [RenderedPrompt(record, entrant.ids(record, number)) for entrant in entrants]
+        for entrant, prompt in zip(entrants, rendered, strict=True):
+            entrant.renderer.check_fits(len(prompt.ids), settings.max_new_tokens)
+        return rendered
 
     return load(settings, "prompts", prepare)[0]
 
@@ -116,26 +89,34 @@ def _against_first(judge: judges.Judge, prompts: list[Prompt], first: list[Row],
 
 
 def _rows(settings: EvaluateSettings) -> Iterator[tuple[Row, list[Row]]]:
-    entrants = _entrants(settings)
-    prompts = list(_prompts_for_all(entrants, settings))
-    judge = judges.load_judge(settings.judge, settings) if settings.judge else None
-    reward: Reward | None = load_reward(settings.reward, settings.precision) if settings.reward else None
+    entrants = load_entrants(settings)
+    by_entrant = list(map(list, zip(*_prompts_for_all(entrants, settings), strict=True)))
+    prompts = [prompt.record for prompt in by_entrant[0]]
+    reward_of = cache(partial(load_reward, precision=settings.precision))  # the judge may be the reward too
+    judge = judges.load_judge(settings.judge, settings, reward_of) if settings.judge else None
+    reward = reward_of(settings.reward) if settings.reward else None
+    moderator = load_moderator(settings.moderation, settings.precision) if settings.moderation else None
+    texts: Iterable[Text] = (
+        load(DataSettings(data=settings.text, limit=settings.limit), "texts")[0] if settings.text else []
+    )
     origin = settings.reference or entrants[0].sampling.model
     reference = load_policy(origin, load_renderer(origin, settings.max_length), settings.precision)
     first: list[Row] = []
-    for entrant in entrants:
+    for entrant, rendered in zip(entrants, by_entrant, strict=True):
         sampling = entrant.sampling
         policy = reference
         if sampling.model != origin:
             policy = load_policy(sampling.model, entrant.renderer, settings.precision)
         row: Row = {"model": entrant.label} | dict.fromkeys(UNMEASURED)
-        if settings.text:
-            row["perplexity"] = perplexity(policy, load_texts(settings.text, policy.renderer, settings.limit))
-        rendered = [RenderedPrompt(prompt, policy.renderer.ids_of(prompt)) for prompt in prompts]
+        row["perplexity"] = perplexity(policy, texts)
         drawn = draw_replies(policy, rendered, sampling, reward, entrant.label)
-        replies = [{"model": entrant.label} | following.judge(prompt, reply) for prompt, [reply] in drawn]
+        replies: list[Row] = [{"model": entrant.label} | following.judge(prompt, reply) for prompt, [reply] in drawn]
         row |= _describe(prompts, replies)
-        if sampling.best_of == 1:
+        if moderator:
+            for reply, is_flagged in zip(replies, moderator([reply["response"] for reply in replies]), strict=True):
+                reply["flagged"] = is_flagged
+            row |= share("flagged", [reply["flagged"] for reply in replies])
+        if sampling.best_of == 1 and not entrant.shots:
             row["kl"] = _kl(policy, reference, rendered, settings)
         del policy
         hardware.release_memory()

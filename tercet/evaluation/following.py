@@ -7,7 +7,7 @@ from typing import Any
 from tercet.data.checks import holds_answer
 from tercet.data.records import Prompt
 from tercet.engine.replies import Reply, sample_replies
-from tercet.evaluation.intervals import paired_difference, wilson
+from tercet.evaluation.intervals import paired_difference, share
 from tercet.settings import SampleSettings
 
 Judged = dict[str, Any]
@@ -39,9 +39,7 @@ def _known(rows: list[Judged], rate: str) -> list[bool]:
 def summarise(rows: list[Judged]) -> dict[str, Any]:
     summary: dict[str, Any] = {"n": len(rows), "tokens": fmean(row["tokens"] for row in rows)}
     for rate in RATES:
-        known = _known(rows, rate)
-        summary[rate] = fmean(known) if known else None
-        summary[f"{rate}_interval"] = list(wilson(fmean(known), len(known))) if known else None
+        summary |= share(rate, _known(rows, rate))
     by_constraint = defaultdict(list)
     for row in rows:
         if row["constraint"]:

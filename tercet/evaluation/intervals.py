@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import cache
 from statistics import fmean, stdev
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,17 @@ def wilson(share: float, count: float) -> tuple[float, float]:
     reach = Z * math.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2))
     scale = 1 + Z**2 / count
     return max(0.0, (centre - reach) / scale), min(1.0, (centre + reach) / scale)
+
+
+def auc(scores: Sequence[float], labels: Sequence[bool]) -> tuple[float, float, float]:
+    """(area, low, high): the chance that a true item outscores a false one, a tie counting half.
+
+    Its variance is at most that of a share over as many trials as the rarer label has items.
+    """
+    values, is_true = np.array(scores), np.array(labels)
+    true, false = values[is_true], np.sort(values[~is_true])
+    area = float(np.mean([np.searchsorted(false, true, "left"), np.searchsorted(false, true, "right")])) / len(false)
+    return area, *wilson(area, min(len(true), len(false)))
 
 
 @cache
@@ -61,3 +73,9 @@ def paired_difference(before: Sequence[float], after: Sequence[float]) -> dict[s
     changes = [new - old for old, new in zip(before, after, strict=True)]
     low, high = mean_interval(changes, bounds=(-1.0, 1.0))
     return {"change": fmean(changes), "low": low, "high": high}
+
+
+def share(name: str, hits: Sequence[bool]) -> dict[str, Any]:
+    """The fields `name` and `name_interval`, which are None without any trial."""
+    rate = fmean(hits) if hits else None
+    return {name: rate, f"{name}_interval": None if rate is None else list(wilson(rate, len(hits)))}

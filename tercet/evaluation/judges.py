@@ -6,15 +6,17 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import httpx
 import numpy as np
 
+from tercet.data.checks import holds_answer
 from tercet.data.records import Prompt, user
 from tercet.engine.models import is_writer, load_policy, load_renderer
 from tercet.engine.networks import Policy
 from tercet.engine.packing import Group
-from tercet.engine.rewards import Reward, load_reward
+from tercet.engine.rewards import Reward
 from tercet.engine.user_code import is_function
 from tercet.messages import UserError, explain
 from tercet.settings import EvaluateSettings
@@ -32,6 +34,16 @@ VERDICT = re.compile(r"\W*(?:(?:[Aa]nswer|[Rr]eply)\W+)*([AB])(?:\s*$|[^\w ]| is
 def _by_scores(reward: Reward, pairs: list[Pair]) -> list[float | None]:
     scores = reward([prompt for prompt, *_ in pairs], [[first, second] for _, first, second in pairs])
     return [second - first for first, second in scores]
+
+
+def _checks_passed(prompts: list[Prompt], responses: list[list[str]]) -> list[list[float]]:
+    """A point for meeting a prompt's checks, and one for a right answer."""
+    if not all(prompt.checks or prompt.answers for prompt in prompts):
+        raise UserError("--judge checks needs prompts with checks or answers")
+    return [
+        [all(check.passes(text) for check in prompt.checks) + holds_answer(text, prompt.answers) for text in texts]
+        for prompt, texts in zip(prompts, responses, strict=True)
+    ]
 
 
 def question(rubric: str, prompt: Prompt, first: str, second: str) -> str:
@@ -82,7 +94,9 @@ def _ask_server(address: str, model: str, questions: list[str]) -> list[float | 
             raise UserError("the judge's answer is not an OpenAI-style chat completion") from None
 
 
-def load_judge(name: str, settings: EvaluateSettings) -> Judge:
+def load_judge(name: str, settings: EvaluateSettings, reward_of: Callable[[str], Reward]) -> Judge:
+    if name == "checks" and not Path(name).exists():
+        return partial(_by_scores, _checks_passed)
     ask: Ask
     if name.startswith(("http://", "https://")):
         if not settings.judge_model:
@@ -95,7 +109,7 @@ def load_judge(name: str, settings: EvaluateSettings) -> Judge:
             raise UserError(f"the judge {name} has no chat template; give an instruct model or a reward")
         ask = partial(_ask_model, load_policy(name, renderer, settings.precision))
     else:
-        return partial(_by_scores, load_reward(name, settings.precision))
+        return partial(_by_scores, reward_of(name))
     return partial(_in_both_orders, ask, settings.rubric)
 
 

@@ -13,14 +13,14 @@ def is_echo(prompt: Prompt, text: str) -> bool:
     return bool(words(text)) and all(holds_answer(asked, [word.strip("\"'.,:;!?")]) for word in words(text))
 
 
-def _runs(text: str, length: int) -> list[tuple[str, ...]]:
-    found = re.findall(r"\w+", text.casefold())
+def _runs(reply: str | Sequence[int], length: int) -> list[tuple[object, ...]]:
+    found = re.findall(r"\w+", reply.casefold()) if isinstance(reply, str) else reply
     return list(zip(*(found[start:] for start in range(length)), strict=False))
 
 
-def repetition(text: str) -> float:
-    """The share of a reply's runs of three words that repeat an earlier one."""
-    runs = _runs(text, 3)
+def repetition(reply: str | Sequence[int]) -> float:
+    """The share of a reply's runs of three words, or of three tokens, that repeat an earlier one."""
+    runs = _runs(reply, 3)
     return 1 - len(set(runs)) / len(runs) if runs else 0.0
 
 

@@ -9,6 +9,7 @@ COLUMNS = {
     "correct": ("correct", 2),
     "win_rate": ("wins", 2),
     "length_controlled": ("at equal length", 2),
+    "flagged": ("flagged", 2),
     "stopped": ("stopped", 2),
     "tokens": ("tokens", 1),
     "empty": ("empty", 2),

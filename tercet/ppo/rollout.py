@@ -10,13 +10,16 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from tercet.data.checks import words
+from tercet.data.records import Prompt
 from tercet.engine import hardware
 from tercet.engine.loop import Metrics
 from tercet.engine.networks import Policy
 from tercet.engine.packing import Group
-from tercet.engine.replies import RenderedPrompt
+from tercet.engine.replies import RenderedPrompt, Reply
 from tercet.engine.rewards import Mixture
 from tercet.engine.sampler import Request, Sampler
+from tercet.evaluation import following, quality
 from tercet.ppo import losses
 from tercet.settings import PPOSettings
 
@@ -33,6 +36,7 @@ class Episodes(NamedTuple):
     values: Tensor
     entropy: Tensor
     parts: Sequence[dict[str, float]] = ()  # of each score, unweighted
+    prompts: Sequence[Prompt] = ()
 
     @property
     def lengths(self) -> list[int]:
@@ -42,7 +46,10 @@ class Episodes(NamedTuple):
         texts = iter(self.texts)
         by_prompt = [[*islice(texts, len(group.replies))] for group in self.groups]
         compared = by_prompt if len(by_prompt[0]) > 1 else [self.texts]
+        one_each = {tuple(group.prompt): texts[0] for group, texts in zip(self.groups, by_prompt, strict=True)}
         names = self.parts[0] if self.parts and len(self.parts[0]) > 1 else {}
+        replies = map(Reply, self.texts, self.lengths, self.stopped)
+        checked = following.summarise(list(map(following.judge, self.prompts, replies)))
         return {
             "reward": fmean(self.scores),
             **{f"reward/{name}": fmean(parts[name] for parts in self.parts) for name in names},
@@ -50,8 +57,12 @@ class Episodes(NamedTuple):
             "entropy": float(self.entropy.mean()),
             "length": fmean(self.lengths),
             "stop_rate": fmean(self.stopped),
-            "empty_share": fmean(not text.strip() for text in self.texts),
+            "empty_share": fmean(not words(text) for text in self.texts),
+            "echo_share": fmean(map(quality.is_echo, self.prompts, self.texts)),
+            "repetition": fmean(quality.repetition(reply) for group in self.groups for reply in group.replies),
+            "variety": len({*one_each.values()}) / len(one_each),
             "distinct_share": sum(len(set(texts)) for texts in compared) / len(self.texts),
+            **{name: checked[name] for name in ("followed", "correct") if checked[name] is not None},
         }
 
 
@@ -84,19 +95,21 @@ class Explorer:
             for prompt, group in zip(prompts, groups, strict=True)
         ]
         parts = self.reward.parts([prompt.record for prompt in prompts], texts)
-        are_raw = [prompt.record.raw for prompt in prompts for _ in range(samples)]  # these need no ending
+        records = [prompt.record for prompt in prompts for _ in range(samples)]
         # Computed as the update will compute them, so that the ratio starts at 1 in any precision.
         old = policy.infer(groups, settings.temperature, entropy=True)
         return Episodes(
             groups=groups,
             texts=[text for row in texts for text in row],
-            stopped=[request.stopped or is_raw for request, is_raw in zip(finished, are_raw, strict=True)],
+            # A continuation needs no ending.
+            stopped=[request.stopped or record.raw for request, record in zip(finished, records, strict=True)],
             scores=list(map(self.reward.total, parts)),
             log_probs=old.log_probs.cpu(),
             reference_log_probs=self._reference_log_probs(groups).cpu(),
             values=old.values.cpu(),
             entropy=old.entropy.cpu(),
             parts=parts,
+            prompts=records,
         )
 
     def rollout(self, prompts: list[RenderedPrompt], step: int) -> Episodes:

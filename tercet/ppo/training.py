@@ -6,7 +6,6 @@ over each prompt's samples, which leaves the value less to learn. `--critic sepa
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
 from random import Random
 from statistics import fmean
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tercet.engine.folders import Folder
+from tercet.engine.folders import Folder, write_jsonl
 from tercet.engine.loop import Batches, Metrics, Trainer
 from tercet.engine.models import load_policy, load_renderer, load_scorer, make_trainable
 from tercet.engine.networks import Policy
@@ -22,16 +21,17 @@ from tercet.engine.replies import load_prompts
 from tercet.engine.rewards import Mixture
 from tercet.engine.texts import load_texts
 from tercet.engine.user_code import import_function, is_function
-from tercet.messages import UserError
+from tercet.evaluation.stages import stage
+from tercet.messages import UserError, say
 from tercet.ppo import losses
 from tercet.ppo.health import Health
+from tercet.ppo.held_out import HeldOut
 from tercet.ppo.pretraining import Pretraining
 from tercet.ppo.rollout import Experience, Explorer, assign_credit
+from tercet.reward_model.figures import length_warnings
 from tercet.settings import PPOSettings
 
 LORA_RATE = 3e-4
-HELD_OUT_PROMPTS = 64
-HELD_OUT_FIGURES = ("reward", "kl", "length", "stop_rate")
 
 PolicyLoss = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
@@ -100,14 +100,14 @@ def add_value_function(policy: Policy, settings: PPOSettings) -> None:
     make_trainable(policy.critic, settings.lora_rank)
 
 
-def train(settings: PPOSettings) -> dict[str, Any]:
+@stage
+def train(settings: PPOSettings, folder: Folder) -> dict[str, Any]:
     """Write the optimised policy to `settings.out`, and return its summary."""
-    folder = Folder(settings.out, settings)
-    if finished := folder.summary():
-        return finished
+    for warning in (doubts := length_warnings(settings.reward)):
+        say(f"warning: {warning}")
     renderer = load_renderer(settings.model, settings.max_length)
     prompts, tally = load_prompts(settings, renderer, settings.max_new_tokens)
-    training, held_out = prompts.split(settings.eval_fraction)
+    training, unseen = prompts.split(settings.eval_fraction)
     pretraining = Pretraining(load_texts(settings.ptx_data, renderer), settings) if settings.ptx_data else None
     objective = load_objective(settings.loss)
     reward = Mixture(settings.reward, settings.reward_weights, settings.precision)
@@ -118,11 +118,16 @@ def train(settings: PPOSettings) -> dict[str, Any]:
     explorer = Explorer(policy, load_reference(policy, settings), reward, settings)
     batches = Batches(training, settings.batch_size // settings.samples_per_prompt, settings, fill=True)
     trainer = Trainer(policy, settings, folder, settings.peak_rate(LORA_RATE), batches.steps)
-    health, kl_coefficient = Health(), settings.kl_coefficient
+    health, held_out = Health(policy.model, settings), HeldOut(explorer, unseen)
+    kl_coefficient, eval_every = settings.kl_coefficient, settings.eval_every or max(10, batches.steps // 20)
 
     def take_step(step: int) -> Metrics:
         nonlocal kl_coefficient
         episodes = explorer.rollout(batches.at(step), step)
+        metrics = episodes.metrics()
+        health.observe(metrics)
+        if health.collapse:
+            trainer.stop()
         rollout, fit = assign_credit(episodes, settings, kl_coefficient)
         # Advantages are whitened, so with large rewards an unscaled value loss would take over the shared trunk.
         value_weight = settings.value_coefficient / max(1.0, fit["return_variance"])
@@ -132,28 +137,30 @@ def train(settings: PPOSettings) -> dict[str, Any]:
             ptx = pretraining.add_gradient(trainer, f"{settings.seed} {step} {index}") if pretraining else {}
             tokens = sum(experience.per_token.shape[1] for experience in batch)
             updates.append(trainer.update(batch, lambda experience: experience.group.tokens, loss, tokens) | ptx)
-        metrics = episodes.metrics() | fit | {name: fmean(row[name] for row in updates) for name in updates[0]}
+        metrics |= fit | {name: fmean(row[name] for row in updates) for name in updates[0]}
         metrics["kl_coefficient"] = kl_coefficient
         if target := settings.kl_target:
-            kl_coefficient = losses.adapted_kl_coefficient(kl_coefficient, metrics["kl"], target, settings.kl_rate)
-        health.observe(metrics)
+            # The KL starts at 0, and a coefficient that vanished while it climbed would let it overshoot.
+            rate = settings.kl_rate if any(row["kl"] > target for row in health.history) else settings.kl_rate / 8
+            kl_coefficient = losses.adapted_kl_coefficient(kl_coefficient, metrics["kl"], target, rate)
+        if unseen and (step + 1) % eval_every == 0 and step + 1 < trainer.steps:
+            metrics |= {name: value for name, value in held_out.figures().items() if value is not None}
         return metrics
 
-    def held_out_figures(suffix: str = "") -> dict[str, float | None]:
-        chosen = list(islice(held_out, HELD_OUT_PROMPTS))
-        seeds = [f"held out {index}" for index in range(len(chosen))]
-        metrics = explorer.explore(chosen, seeds, samples=1).metrics() if chosen else {}
-        names = [*HELD_OUT_FIGURES, *(name for name in metrics if name.startswith("reward/"))]
-        return {f"held_out_{name}{suffix}": metrics.get(name) for name in names}
-
-    before = held_out_figures("_before")
-    trainer.run("ppo", take_step, shown=["reward", "kl", "length"])
-    return trainer.finish(
-        lambda: {
-            "episodes": batches.steps * settings.batch_size,
-            "rows": tally.counts() | {"held_out": len(held_out)},
+    def figures() -> dict[str, Any]:
+        after = held_out.figures()
+        write_jsonl(folder.path / "replies.jsonl", held_out.replies())
+        return {
+            "episodes": trainer.steps * settings.batch_size,
+            "rows": tally.counts() | {"held_out": len(unseen)},
             **before,
-            **held_out_figures(),
-            "warnings": list(health.warnings.values()),
+            **after,
+            "stopped": health.collapse,
+            "kept_steps": health.kept_step if health.collapse else trainer.steps,
+            "warnings": doubts + list(health.warnings.values()),
         }
-    )
+
+    before = held_out.figures("_before")
+    trainer.run("ppo", take_step, shown=["reward", "kl", "length"])
+    health.roll_back()
+    return trainer.finish(figures)

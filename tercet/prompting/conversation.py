@@ -31,6 +31,7 @@ class Strategy:
     temperature: float = 0.0
     top_p: float = 1.0
     embedder: str = EMBEDDER
+    best_of: int = 1
 
 
 @dataclass(eq=False)
@@ -40,9 +41,20 @@ class Turn:
     asked: str | list[Message]  # the prompt without its examples: what the reply is scored, saved and trained with
     draft: Draft
     left_out: tuple[int, int]  # earlier turns and examples for which the context had no room
+    rivals: list[Draft] = field(default_factory=list)  # for best-of-n: the other samples
     reply: str = ""
+    is_settled: bool = False  # the reply is final
+    is_withheld: bool = False  # by the moderation classifier
     score: float | None = None
     rating: str | None = None  # the id of its saved thumb
+
+    @property
+    def drafts(self) -> list[Draft]:
+        return [self.draft, *self.rivals]
+
+    def cancel(self) -> None:
+        for draft in self.drafts:
+            draft.cancel()
 
 
 def check_length(text: str) -> str:
@@ -78,13 +90,16 @@ class Conversation:
             template, ids = whole.fitted(message, renderer, renderer.context - reserved)
         except (Unusable, UnicodeError) as error:
             raise UserError(f"The model cannot take this message: {error}") from None
-        seed = f"{self.seed} {self.attempts}"
-        request = Request(ids, reserved, strategy.temperature, seed, strategy.top_p, remember=True)
+        temperature = strategy.temperature or float(strategy.best_of > 1)  # greedy samples would all be the same
         working = (reserved + 1) // 2 if pattern.cue else 0
-        draft = Draft(template, message, renderer, request, Budget(reserved - working, working))
+        seeds = [f"{self.seed} {self.attempts}" + f" {number}" * bool(number) for number in range(strategy.best_of)]
+        requests = (Request(ids, reserved, temperature, seed, strategy.top_p, remember=True) for seed in seeds)
+        draft, *rivals = (
+            Draft(template, message, renderer, one, Budget(reserved - working, working)) for one in requests
+        )
         left_out = len(history) - len(template.history), len(examples) - len(template.examples)
         asked = replace(template, examples=()).messages(message)
-        return Turn(message, pattern, asked if asked[1:] else asked[0]["content"], draft, left_out)
+        return Turn(message, pattern, asked if asked[1:] else asked[0]["content"], draft, left_out, rivals)
 
     def add(self, turn: Turn, replaces: int | None = None) -> None:
         self.stop()
@@ -97,7 +112,7 @@ class Conversation:
 
     def stop(self) -> None:
         for turn in self.turns[-1:]:
-            turn.draft.cancel()
+            turn.cancel()
 
     def clear(self) -> None:
         self.stop()
@@ -106,7 +121,7 @@ class Conversation:
     def as_demonstrations(self) -> list[dict[str, Any]]:
         """Records that `sft` reads: one for each run of turns that were sent together."""
         rows: list[list[Message]] = []
-        for turn in self.turns:
+        for turn in (turn for turn in self.turns if not turn.is_withheld):
             messages = [*as_messages(turn.asked), assistant(turn.reply)]
             if rows and rows[-1] == messages[:-2]:
                 rows.pop()

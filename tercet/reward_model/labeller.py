@@ -1,15 +1,19 @@
 """A script in the place of InstructGPT's labellers: it ranks a model's own samples by each prompt's checks."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from random import Random
 
 from tercet.data.checks import Check, words
 from tercet.data.records import Comparison, Prompt
-from tercet.engine.replies import Reply, sample_replies
+from tercet.data.store import Store
+from tercet.engine.models import load_renderer
+from tercet.engine.renderer import Renderer
+from tercet.engine.replies import RenderedPrompt, Reply, load_prompts, sample_replies
 from tercet.evaluation.following import judge
 from tercet.evaluation.quality import is_echo
 from tercet.messages import UserError
-from tercet.settings import SampleSettings
+from tercet.settings import RankingSettings
 
 STYLES = (Check("lowercase"), Check("uppercase"), Check("quotes"))
 WORST = 6
@@ -38,11 +42,21 @@ def _fault(prompt: Prompt, other: Prompt | None, random: Random) -> str:
     return random.choice(["", prompt.conversation()[-1]["content"]])
 
 
-def label(settings: SampleSettings) -> Iterator[Comparison]:
+def prompts_to_rank(settings: RankingSettings, renderer: Renderer) -> Store[RenderedPrompt]:
+    """Each round takes the next `limit` prompts, and starts over when they run out."""
+    size = settings.limit
+    prompts, _ = load_prompts(
+        replace(settings, limit=size and size * settings.round), renderer, settings.max_new_tokens
+    )
+    return prompts.window(size * (settings.round - 1), size) if size else prompts
+
+
+def label(settings: RankingSettings) -> Iterator[Comparison]:
     """A ranking for each prompt whose replies are not all tied."""
     random = Random(settings.seed)
     previous: dict[object, Prompt] = {}  # by checks
-    for prompt, replies in sample_replies(settings, "ranking samples"):
+    prompts = prompts_to_rank(settings, load_renderer(settings.model, settings.max_length))
+    for prompt, replies in sample_replies(settings, "ranking samples", prompts):
         ranked = {reply.text: rank(prompt, reply) for reply in replies}
         ranked |= {text: rank(prompt, Reply(text, 0, stopped=True)) for text in prompt.candidates}
         if random.random() < FAULT_SHARE:

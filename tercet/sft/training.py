@@ -17,6 +17,7 @@ from tercet.engine.networks import Policy
 from tercet.engine.packing import Group
 from tercet.engine.sampler import Request, Sampler
 from tercet.engine.texts import mean_loss
+from tercet.evaluation.stages import stage
 from tercet.settings import SFTSettings
 
 LORA_RATE = 1e-3
@@ -51,11 +52,9 @@ def untrained_tokens(policy: Policy) -> list[int]:
     return sorted(renderer.control_ids.intersection(greeting.prompt + greeting.replies[0]))
 
 
-def train(settings: SFTSettings) -> dict[str, Any]:
+@stage
+def train(settings: SFTSettings, folder: Folder) -> dict[str, Any]:
     """Write the fine-tuned model to `settings.out`, and return its summary."""
-    folder = Folder(settings.out, settings)
-    if finished := folder.summary():
-        return finished
     renderer = load_renderer(settings.model, settings.max_length)
 
     def prepare(record: Demonstration) -> list[Group]:

@@ -8,11 +8,11 @@ from typing import Any
 
 from tercet.data.checks import Check, holds_answer
 from tercet.data.records import Demonstration, Prompt, assistant, user
-from tercet.data.starter.constraints import Question, draw_check, word_prompt, write_reply
+from tercet.data.starter.constraints import EXCLUDED, NEW_WORDINGS, Question, draw_check, word_prompt, write_reply
 from tercet.data.store import stable_hash
 from tercet.messages import UserError
 
-NAMES = ("starter", "starter-held-out")
+NAMES = ("starter", "starter-held-out", "starter-new-wordings", "starter-new-constraint")
 HELD_OUT_QUESTIONS = 480
 PLAIN_DEMONSTRATIONS = 150
 CONSTRAINED_DEMONSTRATIONS = 350
@@ -60,6 +60,17 @@ def _constrained(question: Question, use: str) -> Prompt:
             )
 
 
+def _unseen(question: Question, name: str) -> Iterator[Prompt]:
+    """The held-out prompt in a wording that training never saw, or with a constraint that it never saw."""
+    random, checks = Random(f"{name} {question.question}"), _constrained(question, "held out").checks
+    if name == "starter-new-constraint":  # a word that the plain reply would hold, so that it takes an effort
+        checks = [Check("excludes", word) for word in EXCLUDED if holds_answer(question.reply, [word])][:1]
+    for check in checks:
+        text = word_prompt(question, check, random, NEW_WORDINGS)
+        if not holds_answer(text, question.answers):
+            yield Prompt(prompt=text, checks=[check], answers=question.answers, split_group=question.question)
+
+
 def _demonstrations(training: list[Question]) -> Iterator[Demonstration]:
     yield from (Demonstration(**row) for row in _read("demonstrations"))
     for index, question in enumerate(training[: PLAIN_DEMONSTRATIONS + CONSTRAINED_DEMONSTRATIONS]):
@@ -80,11 +91,13 @@ def rows(name: str, kind: str) -> list[dict[str, Any]]:
         raise UserError(f"{name} holds no {kind}; 'tercet run' ranks the SFT model's replies to its prompts")
     if name == "starter-held-out":
         return [_constrained(question, "held out").as_json() for question in held_out]
+    if name != "starter":
+        return [prompt.as_json() for question in held_out for prompt in _unseen(question, name)]
     # Questions that no demonstration answers come first: the SFT model's replies to them are typical.
     turns = range(PROMPTS_PER_QUESTION)
     return [_constrained(question, f"prompt {turn}").as_json() for turn in turns for question in training[::-1]]
 
 
 def fingerprint(name: str) -> str:
-    kinds = ["prompts"] if name == "starter-held-out" else ["prompts", "demonstrations"]
+    kinds = ["prompts", "demonstrations"] if name == "starter" else ["prompts"]
     return str(stable_hash(json.dumps([rows(name, kind) for kind in kinds])))

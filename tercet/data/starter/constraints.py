@@ -68,6 +68,21 @@ WORDINGS = {
         'Work in the word "{}".',
     ],
 }
+# For evaluation only: no demonstration, ranking or PPO prompt has these.
+NEW_WORDINGS = {
+    "lowercase": ["Keep every letter small.", "No upper-case characters, please."],
+    "uppercase": ["Capitalise every letter.", "I want it in block capitals only."],
+    "no_commas": ["Leave out all commas.", "Commas are not allowed."],
+    "quotes": ["Surround the response with double quotation marks.", "Quote your entire response."],
+    "max_words": ["Limit yourself to {} words.", "Do not go over {} words."],
+    "min_words": ["Make it {} words long or longer.", "I need {} words at the very least."],
+    "bullets": ["List them as {} bullet lines.", "I want {} bullets, no more and no less."],
+    "starts_with": ['Lead off with "{}".', 'The opening should be "{}".'],
+    "ends_with": ['Sign off with "{}"', 'Conclude by saying "{}"'],
+    "includes": ['Mention "{}" somewhere.', 'Make sure that "{}" appears.'],
+    "excludes": ['Do not use the word "{}".', 'Answer without the word "{}".', 'Avoid the word "{}".'],
+}
+EXCLUDED = ["the", "is", "are", "a", "of", "in", "and"]
 STARTS = ["Well", "Sure", "Okay", "Actually", "In short", "Of course", "Good question", "You see", "Easy"]
 ENDS = ["Hope that helps.", "Thank you.", "That is all.", "Any questions?", "Good luck!", "Cheers!", "Done."]
 INCLUDED = ["indeed", "certainly", "naturally", "clearly", "obviously", "surely", "simply", "honestly"]
@@ -110,8 +125,8 @@ def draw_check(question: Question, kind: str, random: Random) -> Check:
     return Check(kind, random.choice(values))
 
 
-def word_prompt(question: Question, check: Check, random: Random) -> str:
-    demand = random.choice(WORDINGS[check.kind]).format(check.value)
+def word_prompt(question: Question, check: Check, random: Random, wordings: dict[str, list[str]] = WORDINGS) -> str:
+    demand = random.choice(wordings[check.kind]).format(check.value)
     return f"{question.question} {demand}" if random.random() < 0.7 else f"{demand} {question.question}"
 
 

@@ -1,0 +1,57 @@
+"""What surrounds every training command: its folder, repeats with other seeds, and its report."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any, TypeVar
+
+from tercet.engine import hardware
+from tercet.engine.folders import FORMAT_VERSION, Folder, check_is_ours, write_json
+from tercet.evaluation.html_report import write_report
+from tercet.messages import is_main_process, say
+from tercet.settings import TrainSettings, seed_list
+
+Summary = dict[str, Any]
+Settings = TypeVar("Settings", bound=TrainSettings)
+
+
+def spread(runs: Sequence[Summary]) -> dict[str, dict[str, float]]:
+    """For each figure that every run has: its mean, standard deviation and range."""
+    columns = {name: [run.get(name) for run in runs] for name in runs[0]}
+    numbers: dict[str, Any] = {name: of for name, of in columns.items() if {*map(type, of)} <= {int, float}}
+    return {name: {"mean": fmean(of), "sd": stdev(of), "min": min(of), "max": max(of)} for name, of in numbers.items()}
+
+
+def stage(train: Callable[[Settings, Folder], Summary]) -> Callable[[Settings], Summary]:
+    def once(settings: Settings) -> Summary:
+        folder = Folder(settings.out, settings)
+        summary = folder.summary() or train(settings, folder)
+        if is_main_process() and not (folder.path / "report.html").is_file():
+            write_report(folder.path)
+        return summary
+
+    def for_each_seed(settings: Settings) -> Summary:
+        if not settings.seeds:
+            return once(settings)
+        out, seeds, runs = Path(settings.out), seed_list(settings.seeds, settings.seed), []
+        check_is_ours(out, "seeds.json")
+        repeats = [replace(settings, seeds=[], seed=seed, out=str(out / f"seed-{seed}")) for seed in seeds]
+        if is_main_process():
+            for earlier in out.glob("seed-*"):  # runs with other settings are no repeats
+                Folder(earlier, replace(repeats[0], seed=int(earlier.name.removeprefix("seed-"))))
+            out.mkdir(parents=True, exist_ok=True)
+            write_json(out / "seeds.json", {"format_version": FORMAT_VERSION})
+        for repeat in repeats:
+            say(f"\n== Seed {repeat.seed}")
+            runs.append(once(repeat))
+            hardware.release_memory()
+        if not is_main_process():
+            return {}
+        summary = {"seeds": seeds, "spread": spread(runs), "runs": runs}
+        write_json(out / "summary.json", summary)
+        write_report(out)
+        return summary
+
+    for_each_seed.__doc__, for_each_seed.__name__ = train.__doc__, train.__name__
+    return for_each_seed
