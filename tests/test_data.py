@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pytest
@@ -177,3 +178,25 @@ def test_reading_a_local_file_tells_nobody(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     assert len(load(DataSettings(data=tmp_path / "rows.parquet"), "prompts")[0]) == 1
     assert not sessions
+
+
+@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1), min_size=1, max_size=5))
+def test_a_csv_file_gives_back_its_cells(tmp_path_factory, texts):
+    with (path := tmp_path_factory.mktemp("csv") / "rows.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows([[" Text", "label"], *([text, "007"] for text in texts), []])
+    assert read(path, "texts")[0] == [{"text": text, "label": "007"} for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"text,label\na, b,1\n", "line 2: more cells than the header"),
+        (b'text,label\n"a,1\nb,0\n', "line 3: unexpected end of data"),
+        (b"text,label\ncaf\xe9,1\n", "not UTF-8"),
+        (b"text;label\na;1\n", "no known layout has the fields text;label"),
+    ],
+)
+def test_a_csv_file_that_could_be_misread_is_refused(tmp_path, content, cause):
+    (tmp_path / "rows.csv").write_bytes(content)
+    with pytest.raises(UserError, match=cause):
+        read(tmp_path / "rows.csv", "texts")

@@ -204,7 +204,7 @@ def test_shots_go_before_the_prompt_and_never_hold_it(run, base, tmp_path, monke
     [row] = run(f"{base}?shots=2", data=data, examples=examples)
     assert row["model"] == f"{base}, 2-shot"
     assert sorted(re.findall(r"a\d", prompts[0])) == ["a0", "a2"]
-    assert prompts[0].endswith("User: q1\nAssistant:")
+    assert re.fullmatch(r"(User: q\d\nAssistant: a\d\n){2}User: q1\nAssistant:", prompts[0])  # with no end tokens
     for name, cause in ((f"{base}?shots=9", "--examples has 3"), (f"{base}?shot=1", "may be followed by")):
         with pytest.raises(UserError, match=cause):
             run(name, data=data, examples=examples)

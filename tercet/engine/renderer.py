@@ -61,6 +61,13 @@ class Renderer:
             ids += self._continue((" " if prompt.raw else self._lead) + self._escape(opening))
         return [*ids, self.tokenizer.eos_token_id] if self.has_encoder else ids
 
+    def as_one_text(self, ids: list[int]) -> list[int]:
+        """For prompting a base model, which takes an end token between turns for the start of another document."""
+        start = len(self._start)
+        return (
+            ids[:start] + [i for i in ids[start:] if i != self.end_id] if self.is_base and not self.has_encoder else ids
+        )
+
     def exchange(self, messages: list[Message], replies: list[str]) -> Group:
         """A prompt and its replies, each closed as the template closes it: what a reward model reads."""
         opened = self._render(messages, reply_follows=True)

@@ -25,7 +25,7 @@ class Entrant:
 
     def ids(self, prompt: Prompt, index: int) -> list[int]:
         if not self.shots or prompt.raw:
-            return self.renderer.ids_of(prompt)
+            return self.renderer.as_one_text(self.renderer.ids_of(prompt))
         random = Random(f"{self.sampling.seed} {index // PROMPTS_PER_DRAW}")
         order = random.sample(self.examples, min(len(self.examples), 4 * self.shots))
         own = {prompt.split_key(), replace(prompt, split_group=None).split_key()}
@@ -35,7 +35,7 @@ class Entrant:
         ]
         system = [turn for turn in prompt.conversation() if turn["role"] == "system"]
         rest = [turn for turn in prompt.conversation() if turn["role"] != "system"]
-        return self.renderer.prompt_ids([*system, *turns, *rest])
+        return self.renderer.as_one_text(self.renderer.prompt_ids([*system, *turns, *rest]))
 
 
 def _options(name: str, settings: EvaluateSettings) -> tuple[str, int, int]:

@@ -47,7 +47,7 @@ class Template:
             text = self.completion(message, T5_FORM if renderer.has_encoder else GPT3_FORM)
             return renderer.ids_of(Prompt(prompt=text, raw=True), opening)
         try:
-            return renderer.ids_of(Prompt(prompt=self.messages(message)), opening)
+            return renderer.as_one_text(renderer.ids_of(Prompt(prompt=self.messages(message)), opening))
         except Unusable:  # some chat templates refuse a system turn
             return renderer.ids_of(Prompt(prompt=self.messages(message, has_system_role=False)), opening)
 
