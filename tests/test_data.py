@@ -180,7 +180,9 @@ def test_reading_a_local_file_tells_nobody(tmp_path, monkeypatch):
     assert not sessions
 
 
-@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1), min_size=1, max_size=5))
+@given(
+    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0")).filter(str.strip), min_size=1, max_size=5)
+)
 def test_a_csv_file_gives_back_its_cells(tmp_path_factory, texts):
     with (path := tmp_path_factory.mktemp("csv") / "rows.csv").open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file).writerows([[" Text", "label"], *([text, "007"] for text in texts), []])

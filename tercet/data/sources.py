@@ -15,6 +15,7 @@ from tercet.messages import UserError, explain
 Rows = Iterator[tuple[str, Any]]
 
 HUB_OPTIONS = {"subset": "name", "split": "split", "data_dir": "data_dir", "revision": "revision"}
+TABLE_FORM = "separate cells by commas (by tabs in a .tsv file), and put quotes around a cell that holds one"
 FILE_ENDINGS = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt", ".gz", ".xlsx"}
 
 
@@ -48,9 +49,9 @@ def _table_rows(path: Path) -> Rows:
             for row in reader:
                 place = f"{path}, line {reader.line_num}"
                 if any(row.pop(None, ())):
-                    raise UserError(f"{place}: more cells than the header has; put quotes around a cell with commas")
-                if any(row.values()):
-                    yield place, {name.strip().lower(): cell for name, cell in row.items() if cell}
+                    raise UserError(f"{place}: more cells than the header has; {TABLE_FORM}")
+                if cells := {name.strip().lower(): cell for name, cell in row.items() if cell and not cell.isspace()}:
+                    yield place, cells
         except csv.Error as error:
             raise UserError(f"{path}, line {reader.reader.line_num}: {error}") from None
         except UnicodeDecodeError:

@@ -33,7 +33,7 @@ def _plain(label: object) -> str:
 
 def _label(record: Text) -> str:
     if record.label is None:
-        raise Unusable("no label")
+        raise Unusable("no label, in a column of that name or the only one beside the text")
     if not record.text.strip():
         raise Unusable("a blank text")
     return _plain(record.label)
