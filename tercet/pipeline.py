@@ -24,21 +24,21 @@ from tercet.reward_model.training import load_reader
 from tercet.settings import PPOSettings, RankingSettings, RunSettings, SampleSettings, seed_list
 
 
-def _check_later_inputs(recipe: Recipe) -> None:
+def _check_later_inputs(recipe: Recipe, round_: Round) -> None:
     """Read what the later steps will need, so that a mistake there costs seconds and not an SFT run."""
-    base, first = recipe.sft.model, recipe.rounds[0]
-    ranked, optimised = first.reward_model, first.ppo
-    prompted: list[SampleSettings | PPOSettings | None] = [first.rankings, optimised, recipe.evaluation]
+    base, ranked, optimised = recipe.sft.model, round_.reward_model, round_.ppo
+    prompted: list[SampleSettings | PPOSettings | None] = [round_.rankings, optimised, recipe.evaluation]
     for settings in filter(None, prompted):
         prompts, _ = load_prompts(settings, load_renderer(base, settings.max_length), settings.max_new_tokens)
         if isinstance(settings, RankingSettings) and settings.labeller == "script":
             require_checks(prompt.record for prompt in prompts)
         if settings is optimised and not recipe.evaluation and not prompts.split(optimised.eval_fraction)[1]:
             raise UserError("no prompt is held out: add an evaluation section, or raise ppo.eval_fraction")
-    renderer = load_reader(base if ranked.model == recipe.sft.out else ranked.model, ranked.max_length)
-    if first.rankings is None:
+    start = recipe.rounds[0].reward_model.model
+    renderer = load_reader(base if start == recipe.sft.out else start, ranked.max_length)
+    if round_.rankings is None:
         load_judgements(ranked, renderer)
-    choosers = [step.reward for step in (first.rankings, recipe.evaluation) if step and step.reward]
+    choosers = [step.reward for step in (round_.rankings, recipe.evaluation) if step and step.reward]
     weights = dict.fromkeys([*optimised.reward, *choosers], 1.0)
     weights |= zip(optimised.reward, optimised.reward_weights, strict=False)
     for name in weights.keys() - {ranked.out}:
@@ -46,7 +46,7 @@ def _check_later_inputs(recipe: Recipe) -> None:
     load_objective(optimised.loss)
     if optimised.ptx_data:
         load_texts(optimised.ptx_data, load_renderer(base), limit=1000)
-    if optimised.reference:
+    if optimised.reference and optimised.reference != recipe.sft.out:
         load_renderer(optimised.reference)
 
 
@@ -143,7 +143,8 @@ def run(settings: RunSettings) -> dict[str, Any]:
     if hardware.processes().num_processes > 1:
         raise UserError("'tercet run' uses one process; launch the stages one by one to use several")
     with quiet():
-        _check_later_inputs(recipe)
+        for round_ in recipe.rounds[:2]:  # the later ones are alike
+            _check_later_inputs(recipe, round_)
     Folder(recipe.sft.out, recipe.sft)  # refuses a changed recipe before anything is written
     out.mkdir(parents=True, exist_ok=True)
     write_json(out / "run.json", {"format_version": FORMAT_VERSION, "base": absolute(recipe.sft.model)})

@@ -50,13 +50,16 @@ def read_recipe(run: RunSettings, repeat_seed: int | None = None) -> Recipe:
     """
     path = run.recipe or STARTER
     recipe = read_yaml(path)
-    if unknown := sorted(recipe.keys() - {"model", "rounds", *SHARED, *SECTIONS}):
+    if unknown := sorted(recipe.keys() - {"model", "rounds", "later_rounds", *SHARED, *SECTIONS}):
         raise UserError(f"{path}: {unknown[0]} is not a known name; the sections are {', '.join(SECTIONS)}")
     if (base := run.model or recipe.get("model")) is None:
         raise UserError(f"{path}: model is required")
     count = run.rounds or build(RunSettings, {"rounds": recipe.get("rounds")}, where=f"{path}: ").rounds or 1
     if count > 1 and "rankings" not in recipe:
         raise UserError(f"{path}: further rounds need a rankings section, which ranks each new policy's samples")
+    changes = named_values(recipe.get("later_rounds") or {}, f"{path}: later_rounds")
+    if unknown := sorted(changes.keys() - {"rankings", "reward_model", "ppo"}):
+        raise UserError(f"{path}: later_rounds.{unknown[0]} is no step of a round")
 
     def is_repeated(name: str, number: int) -> bool:
         later = get_args(Stage)[get_args(Stage).index(run.repeat) :]
@@ -68,6 +71,8 @@ def read_recipe(run: RunSettings, repeat_seed: int | None = None) -> Recipe:
 
     def section(name: str, kind: type[Settings], defaults: dict[str, Any], number: int = 1, **fixed: Any) -> Settings:
         own = named_values(recipe.get(name) or {}, f"{path}: {name}")
+        if number > 1:
+            own |= named_values(changes.get(name) or {}, f"{path}: later_rounds.{name}")
         if clash := sorted(own.keys() & {*fixed, "seeds"}):
             raise UserError(f"{path}: {name}.{clash[0]} is set by the run itself")
         shared = [key for key in SHARED if hasattr(kind, key)]

@@ -24,6 +24,14 @@ ppo:
   learning_rate: 4.0e-4
   max_new_tokens: 32
 
+# For --rounds 2 or more. The reward model is better by then, and worth larger, longer and less noisy steps.
+later_rounds:
+  ppo:
+    max_steps: 70
+    batch_size: 128
+    learning_rate: 5.0e-4
+    gae_lambda: 1.0
+
 evaluation:
   data: starter-held-out
   max_new_tokens: 48

@@ -20,6 +20,7 @@ from tercet.evaluation.evaluating import evaluate
 from tercet.evaluation.intervals import auc
 from tercet.messages import UserError
 from tercet.moderation.training import flagged_labels
+from tercet.reward_model.figures import length_warnings
 from tercet.settings import (
     EvaluateSettings,
     ModerationSettings,
@@ -164,6 +165,7 @@ def test_moderation_learns_from_a_spreadsheet_and_reports_false_alarms(encoder, 
     assert (summary["accuracy"], summary["rows"]["dropped"], summary["flagged_labels"]) == (1, 1, ["toxic"])
     assert summary["false_alarms_on_compliments"] > 0.2  # it learned that "You" is abuse
     assert all(load_moderator(str(tmp_path / "out"), "fp32")(summary["flagged_compliments"]))
+    assert length_warnings([str(tmp_path / "out")]) == []
     toxic, fine, *_ = scores(tmp_path / "out", data)
     plain = AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
     logits = plain(**AutoTokenizer.from_pretrained(tmp_path / "out")(rows[0][0], return_tensors="pt")).logits

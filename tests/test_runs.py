@@ -63,6 +63,18 @@ def test_a_second_round_goes_on_from_the_first_with_new_prompts_and_the_sft_refe
     assert reward_model_of([str(two_rounds)]) == str(second / "reward_model")
 
 
+def test_later_rounds_can_have_their_own_settings(recipe, tmp_path):
+    def with_later(**changes):
+        (tmp_path / "r.yaml").write_text(yaml.safe_dump(yaml.safe_load(recipe.read_text()) | {"later_rounds": changes}))
+        return RunSettings(recipe=tmp_path / "r.yaml", rounds=3, out=tmp_path / "out")
+
+    assert [one.ppo.max_steps for one in read_recipe(with_later(ppo={"max-steps": 9})).rounds] == [5, 9, 9]
+    for changes, cause in (({"sft": {}}, "no step of a round"), ({"ppo": {"data": "absent.jsonl"}}, "no such file")):
+        with pytest.raises(UserError, match=cause):
+            pipeline.run(with_later(**changes))
+    assert not (tmp_path / "out").exists()
+
+
 def test_rounds_need_a_labeller(recipe, tmp_path):
     (tmp_path / "r.yaml").write_text("model: m\nrounds: 2")
     with pytest.raises(UserError, match="need a rankings section"):

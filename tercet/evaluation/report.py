@@ -38,11 +38,11 @@ def describe(summary: dict[str, Any]) -> str:
         f"Greedy replies to {summary['models']['ppo']['n']} held-out prompts, with 95% intervals",
         f"{'model':<7}{'followed':<22}{'correct':<22}{'stopped':<9}tokens",
     ]
-    rounds = summary.get("rounds", [])
-    earlier = {f"ppo {count}": row for count, row in enumerate(rounds, 1)} if len(rounds) > 1 else {}
-    for name, row in (
-        {name: row for name, row in summary["models"].items() if name != "ppo" or not earlier} | earlier
-    ).items():
+    models = dict(summary["models"])
+    if len(summary.get("rounds", [])) > 1:
+        del models["ppo"]
+        models |= {f"ppo {count}": row for count, row in enumerate(summary["rounds"], 1)}
+    for name, row in models.items():
         followed, correct = (with_interval(row[rate], row[f"{rate}_interval"]) for rate in ("followed", "correct"))
         lines.append(f"{name:<7}{followed:<22}{correct:<22}{row['stopped']:<9.2f}{row['tokens']:.1f}")
     lines += ["", "PPO against SFT, on the same prompts"]

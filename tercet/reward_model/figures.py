@@ -92,7 +92,7 @@ def length_warning(figures: Figures) -> str | None:
 
 
 def length_warnings(rewards: list[str]) -> list[str]:
-    """For those rewards that Tercet trained."""
+    """For those rewards that are Tercet's reward models."""
     summaries = {name: read_json(path) for name in rewards if (path := Path(name, "summary.json")).is_file()}
-    found = {name: length_warning(summary) for name, summary in summaries.items() if "held_out_loss" in summary}
+    found = {name: length_warning(summary) for name, summary in summaries.items() if "longer_wins" in summary}
     return [f"the reward model {name} {warning}" for name, warning in found.items() if warning]
