@@ -190,6 +190,12 @@ class TrainSettings(ModelSettings):
     """Records per optimiser step, over all processes."""
     learning_rate: NonNegative | None = None
     """Peak learning rate (default: the stage's own for LoRA, and a thirtieth of it for all weights)."""
+    warmup_share: Fraction = 0.05
+    """Share of the steps over which the learning rate rises to its peak."""
+    final_rate_share: Fraction = 0.1
+    """Where the learning rate ends, as a share of its peak; 1 keeps it constant."""
+    max_gradient_norm: Positive = 1.0
+    """Longer gradients are scaled down to this."""
     lora_rank: Annotated[int, Field(ge=0)] = 16
     """Rank of the LoRA adapter; 0 trains all weights."""
     eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.05
@@ -285,6 +291,8 @@ class PPOSettings(TrainSettings):
     """Discount per token."""
     gae_lambda: Fraction = 0.95
     """GAE's lambda: 0 trusts the value function, 1 the sampled rewards."""
+    no_whitening: bool = False
+    """Leave the advantages as they are, instead of giving each rollout's a mean of 0 and a variance of 1."""
     clip_range: Positive = 0.2
     """How far the probability ratio may move from 1."""
     value_clip_range: Positive = 0.2

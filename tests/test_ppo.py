@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -194,6 +195,14 @@ def test_an_unfinished_reply_keeps_its_reward_less_the_penalty():
     )
     [experience], _ = rollout.assign_credit(episodes, settings, 0.05)
     close(experience.per_token[3], [1, -2, 1])
+    close(experience.per_token[2], torch.tensor([1, -2, 1]) / 2**0.5)
+    [unwhitened], _ = rollout.assign_credit(episodes, replace(settings, no_whitening=True), 0.05)
+    close(unwhitened.per_token[2], [1, -2, 1])
+
+
+def test_the_schedule_can_be_set(run):
+    _, rows = run(max_steps=4, warmup_share=0.5, final_rate_share=1)
+    assert [row["learning_rate"] for row in rows] == [0.0015, 0.003, 0.003, 0.003]
 
 
 @pytest.mark.parametrize(("function", "sign"), [("short", "shrinking"), ("long", "ballooning")])

@@ -26,10 +26,6 @@ Example = TypeVar("Example")
 Metrics = dict[str, float]
 Measure = Callable[[nn.Module, list[Example]], dict[str, Tensor]]
 
-MAX_GRADIENT_NORM = 1.0
-WARMUP_SHARE = 0.05
-FINAL_RATE_SHARE = 0.1
-
 
 @lru_cache(maxsize=2)
 def _order(size: int, seed: int, epoch: int) -> np.ndarray:
@@ -120,7 +116,7 @@ class Trainer:
     ) -> Metrics:
         """Accumulate, and take one optimiser step."""
         means = self.accumulate(examples, tokens, measure, count, is_last=True)
-        norm = float(nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True))
+        norm = float(nn.utils.clip_grad_norm_(self.parameters, self.settings.max_gradient_norm, foreach=True))
         if not math.isfinite(norm):
             raise UserError("training diverged: the gradient is not finite; try a lower --learning-rate")
         self.optimiser.step()
@@ -160,8 +156,8 @@ class Trainer:
 
     def _rate(self, step: int) -> float:
         """A short warm-up, then a straight line down."""
-        warmup = (step + 1) / max(1, WARMUP_SHARE * self.steps)
-        return self.peak_rate * min(warmup, 1 - (1 - FINAL_RATE_SHARE) * step / self.steps)
+        warmup = (step + 1) / max(1, self.settings.warmup_share * self.steps)
+        return self.peak_rate * min(warmup, 1 - (1 - self.settings.final_rate_share) * step / self.steps)
 
     def _log(self, row: dict[str, Any]) -> None:
         if self.accelerator.is_main_process:

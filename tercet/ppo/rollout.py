@@ -142,7 +142,7 @@ def assign_credit(episodes: Episodes, settings: PPOSettings, kl_coefficient: flo
         scores = losses.centre(scores, settings.samples_per_prompt)
     rewards = losses.token_rewards(scores, kl, mask, kl_coefficient)
     advantages, returns = losses.gae(rewards, padded(episodes.values), mask, settings.gamma, settings.gae_lambda)
-    advantages = losses.whiten(advantages, mask)
+    advantages = advantages if settings.no_whitening else losses.whiten(advantages, mask)
 
     per_token = torch.stack([episodes.log_probs, episodes.values, advantages[mask], returns[mask]])
     by_prompt = per_token.split([sum(map(len, group.replies)) for group in episodes.groups], dim=1)
