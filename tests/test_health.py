@@ -58,6 +58,7 @@ def watch(rows, **options):
         ("echo_share", 0.6, "echo"),
         ("stop_rate", 0.1, "stop"),
         ("variety", 0.1, "same"),
+        ("length", 3, "shrinking to nothing"),
         ("kl", 60, "run away"),
     ],
 )
@@ -69,6 +70,11 @@ def test_each_collapse_stops_and_returns_to_before_it_began(name, sick, sign):
     health, weight = watch(rows, keep_going=True)
     assert (health.collapse, weight) == (None, 9)
     assert any(sign in warning for warning in health.warnings.values())
+
+
+def test_the_kept_weights_are_from_before_the_length_began_to_drift():
+    health, weight = watch([{}] * 4 + [{"length": 40}] * 6 + [{"length": 60, "stop_rate": 0.2}] * 3)
+    assert (bool(health.collapse), weight) == (True, 3)
 
 
 def test_a_fault_that_was_there_from_the_start_is_no_collapse():

@@ -11,8 +11,9 @@ from tercet.messages import say
 from tercet.settings import PPOSettings
 
 EPISODES = 128  # averaged, at the start and now, so that one unlucky rollout stops nothing
-MOST_STEPS = 8
+MOST_STEPS, MOST_FIRST_STEPS = 8, 3  # by a later step, the policy may already have drifted
 LEAST_KL_LIMIT = 25.0  # nats per reply
+SHORTEST = 4  # tokens, with the one that ends the reply
 HEALTHY = 0.5  # of the way to a collapse
 # metric: (what the replies do, the change in it that counts as a collapse)
 COLLAPSES = {
@@ -44,10 +45,12 @@ class Health:
     def observe(self, metrics: Metrics) -> None:
         """Call with each rollout's metrics, before the update: they describe the weights as they are now."""
         self.history.append(metrics)
-        first = _mean(self.history[: max(1, min(self.window, len(self.history) - self.window))])
+        first = _mean(self.history[: max(1, min(self.window, MOST_FIRST_STEPS, len(self.history) - self.window))])
         now = _mean(self.history[-self.window :])
         signs = self._signs(first, now)
-        if max(*signs.values(), *self._signs(first, metrics).values()) < HEALTHY:
+        # A collapse begins as a mere change of length, well before any sign of it shows.
+        has_changed = self._changes(first, now) or self._changes(first, metrics)
+        if not has_changed and max(*signs.values(), *self._signs(first, metrics).values()) < HEALTHY:
             self.kept_step = len(self.history) - 1
             for kept, weight in zip(self.kept, self.weights, strict=True):
                 kept.copy_(weight.detach())
@@ -76,10 +79,13 @@ class Health:
         """For each way to collapse, how far along it the replies are: 1 is the whole way."""
         signs = {(name, sign): (now[name] - first[name]) / change for name, (sign, change) in COLLAPSES.items()}
         limit = self.settings.max_kl or max(LEAST_KL_LIMIT, first["length"], 2 * (self.settings.kl_target or 0))
-        return signs | {("kl", "have run away from the reference"): (now["kl"] - first["kl"]) / limit}
+        signs["kl", "have run away from the reference"] = (now["kl"] - first["kl"]) / limit
+        shortest = min(SHORTEST, first["length"] / 3)
+        signs["length", "are shrinking to nothing"] = (first["length"] - now["length"]) / (first["length"] - shortest)
+        return signs
 
     def _changes(self, first: Metrics, now: Metrics) -> list[tuple[str, str]]:
-        """These only earn a warning, since a sound reward may ask for them."""
+        """These never stop a run, since a sound reward may ask for them."""
         seen = {
             ("length", "are shrinking"): now["length"] < first["length"] / 1.5,
             ("length", "are ballooning"): now["length"] > first["length"] * 1.5,
