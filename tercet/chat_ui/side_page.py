@@ -41,7 +41,7 @@ class SidePage:
         self.box = widgets.message_box("Message to every column")
         self.controls = Controls(services, self.choices, task, self.box)
         clear = gr.Button("Clear all")
-        VotePanel(services, self.choices, self.controls)
+        VotePanel(services, self.choices, self.count, self.controls)
 
         inputs = {self.conversations, self.box, self.count, *self.controls.inputs}
         shown = [*self.logs, *self.meters]

@@ -15,7 +15,7 @@ from tercet.messages import UserError
 from tercet.prompting.conversation import Conversation, Turn
 
 VERDICTS = {"A is better": [0, 1], "Tie": [0, 0], "B is better": [1, 0]}
-NOTE = "The first two columns answer one message, unnamed and in random order. A vote saves it with both replies."
+NOTE = "The last two columns answer one message, unnamed and in random order. A vote saves it with both replies."
 
 
 @dataclass
@@ -25,8 +25,8 @@ class Ballot:
 
 
 class VotePanel:
-    def __init__(self, services: Services, choices: list[Choice], controls: Controls):
-        self.services, self.choices, self.controls = services, choices[:2], controls
+    def __init__(self, services: Services, choices: list[Choice], count: gr.Radio, controls: Controls):
+        self.services, self.choices, self.count, self.controls = services, choices, count, controls
         self.ballots = gr.State([])  # the open one, if any; a vote pops it, so that a double click counts once
         with gr.Accordion("Blind vote", open=False, elem_id="vote") as section:
             gr.HTML(views.text(NOTE, "note"))
@@ -37,17 +37,18 @@ class VotePanel:
                 self.buttons = [gr.Button(verdict, interactive=False, min_width=80) for verdict in VERDICTS]
             self.standings = gr.HTML(elem_id="standings")
         shown = [*self.cards, *self.buttons]
-        self.box.submit(self.ask, {self.ballots, self.box, *controls.inputs}, [self.box, *shown], **PRIVATE)
+        self.box.submit(self.ask, {self.ballots, self.box, count, *controls.inputs}, [self.box, *shown], **PRIVATE)
         for button in self.buttons:
             button.click(self.vote, [self.ballots, button], [self.standings, *shown], **PRIVATE)
         section.expand(self.show_standings, outputs=self.standings, **PRIVATE)
 
     @handler
     def ask(self, values: Values) -> Iterator[Values]:
-        services, choices, message = self.services, SystemRandom().sample(self.choices, 2), values[self.box] or ""
+        services, message = self.services, values[self.box] or ""
+        choices = SystemRandom().sample(self.choices[: values[self.count]][-2:], 2)
         names, models = [choice.name(values) for choice in choices], [values[choice.model] for choice in choices]
         if names[0] == names[1]:
-            raise UserError("The first two columns are set alike, so there is nothing to vote on.")
+            raise UserError("The last two columns are set alike, so there is nothing to vote on.")
         seed = SystemRandom().getrandbits(32)  # the same random examples for both
         turns = [
             services.next_turn(Conversation(seed=seed), message, self.controls.strategy(values, choice), model)

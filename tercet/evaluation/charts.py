@@ -26,7 +26,7 @@ def chart(title: str, across: str, lines: dict[str, Line], joined: bool = True) 
         return ""
     image = BytesIO()
     with rc_context({"svg.fonttype": "none", "text.parse_math": False, "font.size": 9}):
-        axes = Figure(figsize=(4.4, 2.9)).add_axes((0.13, 0.16, 0.83, 0.8), xlabel=across)
+        axes = Figure(figsize=(4.4, 3.2)).add_axes((0.13, 0.15, 0.83, 0.69), xlabel=across)
         drawn = []
         for index, line in enumerate(lines.values()):
             style = "o-" if len(line) < 25 else "-"
@@ -35,7 +35,10 @@ def chart(title: str, across: str, lines: dict[str, Line], joined: bool = True) 
         axes.yaxis.set_major_locator(MaxNLocator(5))
         axes.spines[["top", "right"]].set_visible(False)
         if len(lines) > 1:
-            axes.legend(drawn, [label[-40:] for label in lines], frameon=False)
+            labels = [label[-26:] for label in lines]
+            axes.legend(
+                drawn, labels, loc="lower left", bbox_to_anchor=(-0.1, 1), ncols=2, frameon=False, labelspacing=0.1
+            )
         axes.figure.savefig(image, format="svg")  # type: ignore[union-attr]
     source = f"data:image/svg+xml;base64,{b64encode(image.getvalue()).decode()}"
     return f'<figure><figcaption>{escape(title)}</figcaption><img alt="{escape(title)}" src="{source}"></figure>'

@@ -18,7 +18,8 @@ STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1f2937; background: white; max-width: 76em; margin: 0 auto; }
 main { padding: 0 1em 2em; } h2 { margin-top: 1.8em; border-bottom: 1px solid #d1d5db; }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(20em, 100%), 1fr)); gap: 1em; }
-figure { margin: 0; } figcaption { font-weight: 600; } img { width: 100%; } pre { overflow-x: auto; }
+figure { margin: 0; } figcaption { font-weight: 600; } img { width: 100%; }
+pre { overflow-x: auto; font-size: 0.85em; }
 table { border-collapse: collapse; margin: 1em 0; font-size: 0.92em; } summary { cursor: pointer; margin: 0.6em 0; }
 th, td { padding: 0.25em 0.7em; border-bottom: 1px solid #e5e7eb; text-align: left; vertical-align: top; }
 td { white-space: pre-wrap; overflow-wrap: anywhere; }
@@ -35,8 +36,9 @@ def _line(rows: list[Row], across: str, up: str) -> Line:
     return [(row[across], row[up]) for row in rows if row.get(across) is not None and row.get(up) is not None]
 
 
-def _with_held_out(rows: list[Row], summary: Row) -> list[Row]:
-    """The summary holds the held-out figures from before the first step, and of the saved model."""
+def with_held_out(folder: Path) -> list[Row]:
+    """A stage's metrics, and from its summary the held-out figures before the first step and after the last."""
+    rows, summary = read_jsonl(folder / "metrics.jsonl"), read_json(folder / "summary.json")
     before = {name.removesuffix("_before"): value for name, value in summary.items() if name.endswith("_before")}
     after = {name: value for name, value in summary.items() if name.startswith("held_out_")}
     return [before | {"step": 0}, *rows, *([] if summary.get("stopped") else [after | {"step": len(rows)}])]
@@ -93,7 +95,7 @@ def _asked(row: Row) -> str:
 
 def _stage(folder: Path, title: str, with_replies: bool = True) -> str:
     summary = read_json(folder / "summary.json")
-    rows = _with_held_out(read_jsonl(folder / "metrics.jsonl"), summary)
+    rows = with_held_out(folder)
     charts = _ppo_charts(rows) if "episodes" in summary else _supervised_charts(rows, summary)
     warnings = "".join(f'<p class="warning">{escape(warning)}</p>' for warning in summary.get("warnings", []))
     replies = ""
