@@ -9,7 +9,7 @@ run: $(VENV)/installed
 	$(BIN)/tercet run $(ARGS)
 
 test: $(VENV)/installed-dev browser
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 # Installs Chromium where that needs no password. Without it the browser tests are skipped, and say so.
 browser:
@@ -39,6 +39,5 @@ $(VENV)/installed-dev: $(VENV)/installed
 
 # 1.12.0 is the last TRL with PPO. It lies beside the current one, and only PPO's benchmark imports it.
 $(VENV)/installed-bench: $(VENV)/installed-dev
-	$(BIN)/python -m pip install -c constraints.txt trl==1.21.0
 	$(BIN)/python -m pip install --upgrade --no-deps --target $(VENV)/trl-1.12 trl==1.12.0
 	touch $@

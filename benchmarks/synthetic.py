@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tercet.data.records import assistant, user
 from tercet.engine import hardware
-from tercet.engine.folders import write_jsonl
+from tercet.files import write_jsonl
 
 NAMES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SHAPES = {"tiny": (2000, 32, 64, 2, 4), "1.5B": (151_936, 1536, 8960, 28, 12)}  # the latter is Qwen2.5-1.5B's

@@ -8,11 +8,11 @@ from job import Clock, Job
 
 from tercet import ppo, reward_model, sft
 from tercet.engine import hardware
-from tercet.engine.folders import read_jsonl
 from tercet.engine.loop import Trainer
 from tercet.engine.models import load_policy, load_renderer, load_scorer
 from tercet.engine.packing import Group
 from tercet.engine.sampler import Request, Sampler
+from tercet.files import read_jsonl
 from tercet.settings import PPOSettings, RewardModelSettings, SFTSettings
 
 

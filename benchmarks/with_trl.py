@@ -13,7 +13,7 @@ from job import Clock, Job
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from tercet.engine import hardware
-from tercet.engine.folders import read_jsonl
+from tercet.files import read_jsonl
 
 
 class Timing(transformers.TrainerCallback):

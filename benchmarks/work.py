@@ -11,9 +11,9 @@ from job import Job
 
 from tercet.data.loading import load
 from tercet.data.records import Comparison, Demonstration
-from tercet.engine.folders import write_jsonl
 from tercet.engine.models import load_renderer
 from tercet.engine.packing import Group
+from tercet.files import write_jsonl
 from tercet.messages import quiet
 from tercet.settings import DataSettings
 

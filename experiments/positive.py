@@ -10,8 +10,8 @@ from pathlib import Path
 
 import transformers
 
-from tercet.engine.folders import read_jsonl
 from tercet.evaluation.intervals import share
+from tercet.files import read_jsonl
 
 if __name__ == "__main__":
     reward = transformers.pipeline("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")

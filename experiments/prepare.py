@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tercet.data.sources import read_rows
 from tercet.data.store import stable_hash
-from tercet.engine.folders import write_jsonl
+from tercet.files import write_jsonl
 
 
 def rows(source):

@@ -16,6 +16,7 @@ from pydantic_core import PydanticUndefined
 from tqdm import tqdm
 
 from tercet import settings
+from tercet.engine.faults import explaining_memory
 from tercet.messages import UserError, is_main_process
 
 # command: (its settings, the function that it calls)
@@ -24,7 +25,10 @@ COMMANDS: dict[str, tuple[Any, str]] = {
     "sft": (settings.SFTSettings, "tercet.sft:train"),
     "reward-model": (settings.RewardModelSettings, "tercet.reward_model:train"),
     "ppo": (settings.PPOSettings, "tercet.ppo:train"),
+    "dpo": (settings.DPOSettings, "tercet.dpo:train"),
     "moderation": (settings.ModerationSettings, "tercet.moderation:train"),
+    "data check": (settings.CheckSettings, "tercet.cli:_check"),
+    "data convert": (settings.ConvertSettings, "tercet.data.converting:convert"),
     "sample": (settings.SampleSettings, "tercet.engine.replies:sample"),
     "score": (settings.ScoreSettings, "tercet.reward_model:score"),
     "evaluate": (settings.EvaluateSettings, "tercet.cli:_evaluate"),
@@ -32,7 +36,11 @@ COMMANDS: dict[str, tuple[Any, str]] = {
     "ask": (settings.AskSettings, "tercet.prompting:ask"),
     "compare": (settings.CompareSettings, "tercet.cli:_compare"),
     "chat": (settings.ChatSettings, "tercet.chat_ui:chat"),
+    "serve": (settings.ServeSettings, "tercet.serving:serve"),
+    "export": (settings.ExportSettings, "tercet.exporting:export"),
 }
+GROUPS = {"data": "Check data before training on it, or convert it."}
+WITHOUT_TORCH = {"data convert"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,10 +48,18 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}; see '{self.prog} --help'\n")
 
 
-def _add_flags(parser: argparse.ArgumentParser, kind: Any) -> None:
+def _help(kind: Any, name: str) -> str:
+    """pydantic reads a field's docstring only for the class that declares it."""
+    fields = (getattr(base, "__pydantic_fields__", {}).get(name) for base in kind.__mro__)
+    return next(field.description for field in fields if field and field.description).replace("%", "%%")
+
+
+def _add_flags(parser: argparse.ArgumentParser, kind: Any, takes_data: bool) -> None:
     """A flag for each setting. Values stay text here; pydantic converts and checks them."""
     for name, field in kind.__pydantic_fields__.items():
-        flag, text = f"--{name.replace('_', '-')}", field.description
+        flag, text = f"--{name.rstrip('_').replace('_', '-')}", _help(kind, name)
+        if name == "data" and takes_data:
+            parser.add_argument("sources", nargs="*", metavar="DATA", help=text)
         if field.annotation is bool:
             parser.add_argument(flag, action="store_true", help=text)
         elif name == "recipe":
@@ -52,16 +68,26 @@ def _add_flags(parser: argparse.ArgumentParser, kind: Any) -> None:
             parser.add_argument(flag, nargs="+", action="extend", help=text)
         else:
             has_default = field.default not in (None, PydanticUndefined)
-            parser.add_argument(flag, help=f"{text} Default: {field.default}." if has_default else text)
+            text = f"{text} Default: {field.default}." if has_default else text
+            parser.add_argument(flag, dest=name, metavar=name.rstrip("_").upper(), help=text)
+    if "model" in kind.__pydantic_fields__:
+        parser.add_argument("--trust-remote-code", action="store_true", help="Let a model run code that comes with it.")
     parser.add_argument("--config", metavar="YAML", help="A file of these settings; flags take precedence.")
 
 
 def _parser() -> Parser:
     parser = Parser(prog="tercet", description="Turn a pretrained model into an instruction follower with RLHF.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    groups = {"": commands}
     for name, (kind, _) in COMMANDS.items():
-        about = kind.__doc__
-        _add_flags(commands.add_parser(name, help=about, description=about, argument_default=argparse.SUPPRESS), kind)
+        (group, _, word), about = name.rpartition(" "), kind.__doc__
+        if group not in groups:
+            groups[group] = commands.add_parser(group, help=GROUPS[group]).add_subparsers(
+                required=True, metavar="COMMAND"
+            )
+        command = groups[group].add_parser(word, help=about, description=about, argument_default=argparse.SUPPRESS)
+        command.set_defaults(command=name)
+        _add_flags(command, kind, takes_data=group == "data")
     return parser
 
 
@@ -79,12 +105,26 @@ def _run(options: settings.RunSettings) -> None:
     from tercet.evaluation.report import describe
 
     summary = pipeline.run(options)
+    if not is_main_process():
+        return
     print(f"\n{describe(summary)}\n\nModels, every held-out reply and report.html are in {options.out}", flush=True)
-    if not options.no_chat:
+    if not options.no_chat and "WORLD_SIZE" not in os.environ:
         from tercet.chat_ui import chat
 
         values = {"model": [options.out], "port": options.port, "precision": options.precision or "auto"}
         chat(settings.build(settings.ChatSettings, values))
+
+
+def _check(options: settings.CheckSettings) -> Iterator[dict[str, Any]]:
+    from tercet.inspection import as_text, check
+
+    report = check(options)
+    if options.json:
+        yield report
+    else:
+        print(as_text(report), flush=True)
+    if not report["records"]:
+        raise UserError(report["refusal"])
 
 
 def _compare(options: settings.CompareSettings) -> Iterator[dict[str, Any]]:
@@ -110,18 +150,24 @@ def _evaluate(options: settings.EvaluateSettings) -> Iterator[dict[str, Any]]:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     flags = vars(_parser().parse_args(arguments))
-    kind, function = COMMANDS[flags.pop("command")]
+    kind, function = COMMANDS[command := flags.pop("command")]
+    if sources := flags.pop("sources", None):
+        flags["data"] = sources + flags.get("data", [])
+    if flags.pop("trust_remote_code", False):
+        os.environ[settings.REMOTE_CODE] = "1"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # JSONL is UTF-8, also when Windows redirects it
     try:
         from_file = settings.read_yaml(flags.pop("config")) if "config" in flags else {}
         options = settings.build(kind, from_file | flags)
-        _import_libraries()
-        result = resolve_name(function)(options)
-        for row in result if isinstance(result, Iterator) else [result]:
-            if row and is_main_process():
-                tqdm.write(json.dumps(row, ensure_ascii=False))  # to stdout, clear of the progress bar
-                sys.stdout.flush()
+        if command not in WITHOUT_TORCH:
+            _import_libraries()
+        with explaining_memory("try a smaller model, or shorter texts"):
+            result = resolve_name(function)(options)
+            for row in result if isinstance(result, Iterator) else [result]:
+                if row and is_main_process():
+                    tqdm.write(json.dumps(row, ensure_ascii=False))  # to stdout, clear of the progress bar
+                    sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:

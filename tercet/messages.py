@@ -2,9 +2,10 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from pydantic import ValidationError
 from tqdm import tqdm
@@ -14,6 +15,10 @@ _quiet = ContextVar("quiet", default=False)
 
 class UserError(Exception):
     """A fault that the user can fix. Commands show it without a traceback."""
+
+
+class RewardFailed(UserError):
+    """A fault in a reward, or in another function of the user's. The model is none the worse for it."""
 
 
 def is_main_process() -> bool:
@@ -34,12 +39,11 @@ def say(text: str) -> None:
         tqdm.write(text, file=sys.stderr)
 
 
-def progress(label: str, total: int, unit: str) -> tqdm:
+def progress(label: str, total: int | None, unit: str, items: Iterable[Any] | None = None, **more: Any) -> tqdm:
     # A log file gets a line now and then, not ten a second.
     interval = 0.2 if sys.stderr.isatty() else 20
-    return tqdm(
-        desc=label, total=total, unit=unit, mininterval=interval, maxinterval=interval, disable=not is_main_process()
-    )
+    more |= {"mininterval": interval, "maxinterval": interval, "disable": not is_main_process()}
+    return tqdm(items, desc=label, total=total, unit=unit, **more)
 
 
 def explain(error: BaseException) -> str:

@@ -2,26 +2,32 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tercet import ppo, reward_model, sft
-from tercet.engine import hardware
-from tercet.engine.folders import FORMAT_VERSION, Folder, absolute, check_is_ours, read_jsonl, write_json, write_jsonl
+from tercet.engine import hardware, processes
+from tercet.engine.earlier import Earlier
+from tercet.engine.folders import Folder, claimed
+from tercet.engine.log import check_trackers
 from tercet.engine.models import load_renderer
 from tercet.engine.replies import load_prompts
 from tercet.engine.rewards import load_reward
 from tercet.engine.texts import load_texts
 from tercet.evaluation import following
-from tercet.evaluation.html_report import write_report
-from tercet.evaluation.stages import spread
+from tercet.evaluation.stages import conclude, spread
+from tercet.files import absolute, read_jsonl, write_json, write_jsonl
+from tercet.formats import FORMAT_VERSION
 from tercet.messages import UserError, quiet, say
 from tercet.ppo.training import load_objective
 from tercet.recipe import Recipe, Round, read_recipe
 from tercet.reward_model.judgements import load_judgements
 from tercet.reward_model.labeller import label, require_checks
 from tercet.reward_model.training import load_reader
-from tercet.settings import PPOSettings, RankingSettings, RunSettings, SampleSettings, seed_list
+from tercet.settings import PPOSettings, RankingSettings, RunSettings, SampleSettings, TrainSettings, seed_list
+
+MOST_EVALUATED = 1000  # of the prompts that PPO held out
 
 
 def _check_later_inputs(recipe: Recipe, round_: Round) -> None:
@@ -51,17 +57,15 @@ def _check_later_inputs(recipe: Recipe, round_: Round) -> None:
 
 
 def _rank(settings: RankingSettings, path: Path, port: int | None) -> dict[str, Any]:
-    folder = Folder(path.parent, settings)
-    if finished := folder.summary():
-        return finished
-    folder.begin()
     if settings.labeller == "page":
         from tercet.chat_ui.labelling import rank_on_page  # Gradio is slow to import
 
         count = rank_on_page(settings, path.parent, port)
     else:
-        count = write_jsonl(path, (ranking.as_json() for ranking in label(settings)))
-    return folder.finish({"rankings": count, "labelled_by": settings.labeller})
+        count = write_jsonl(
+            path, (ranking.as_json() | {"format_version": FORMAT_VERSION} for ranking in label(settings))
+        )
+    return {"rankings": count, "labelled_by": settings.labeller}
 
 
 def _ppo_held_out(recipe: Recipe, out: Path) -> SampleSettings:
@@ -70,7 +74,8 @@ def _ppo_held_out(recipe: Recipe, out: Path) -> SampleSettings:
     with quiet():
         prompts, _ = load_prompts(stage, load_renderer(stage.model, stage.max_length), stage.max_new_tokens)
     path = out / "held_out.jsonl"
-    write_jsonl(path, (prompt.record.as_json() for prompt in prompts.split(stage.eval_fraction)[1]))
+    held_out = prompts.split(stage.eval_fraction)[1].spread(MOST_EVALUATED)
+    processes.on_main(lambda: write_jsonl(path, (prompt.record.as_json() for prompt in held_out)))
     return SampleSettings(
         model=recipe.sft.model,
         data=[str(path)],
@@ -80,41 +85,59 @@ def _ppo_held_out(recipe: Recipe, out: Path) -> SampleSettings:
     )
 
 
-def _evaluate(settings: SampleSettings, out: Path) -> list[following.Judged]:
-    folder = Folder(out, settings)
-    if not folder.summary():
-        folder.begin()
-        rows = following.judged_replies(settings, f"evaluating {out.name}")
-        write_jsonl(out / "replies.jsonl", rows)
-        folder.finish(following.summarise(rows))
-    return read_jsonl(out / "replies.jsonl")
+def _evaluate(settings: SampleSettings, out: Path) -> dict[str, Any]:
+    rows = following.judged_replies(settings, f"evaluating {out.name}")
+    write_jsonl(out / "replies.jsonl", rows)
+    return following.summarise(rows)
 
 
-def _step(name: str, work: Callable[..., Any], *arguments: Any) -> Any:
-    say(f"\n== {name}")
-    result = work(*arguments)
-    hardware.release_memory()
-    return result
+class Steps:
+    """Takes a run's steps. What an earlier run made otherwise is moved aside first."""
+
+    def __init__(self, run: RunSettings, rounds: int):
+        self.run, self.earlier = run, Earlier(Path(run.out), rounds)
+
+    def train(self, name: str, stage: Callable[[Any], Any], settings: TrainSettings) -> dict[str, Any]:
+        self._begin(name, Folder(settings.out, settings))
+        return stage(settings)
+
+    def sample(self, name: str, out: Path, settings: SampleSettings, work: Callable[[], Any]) -> dict[str, Any]:
+        """On the main process alone."""
+        self._begin(name, folder := Folder(out, settings))
+
+        def take() -> dict[str, Any]:
+            folder.begin()
+            return folder.finish(work())
+
+        with folder.claimed() as finished:
+            return finished or processes.on_main(take)
+
+    def round(self, round_: Round, which: str) -> dict[str, Any]:
+        stages, file = {}, round_.rankings_file
+        if rankings := round_.rankings:
+            work = partial(_rank, rankings, file, self.run.port)
+            stages["rankings"] = self.sample(f"Ranking samples{which}", file.parent, rankings, work)
+        stages["reward_model"] = self.train(f"Reward model{which}", reward_model.train, round_.reward_model)
+        return stages | {"ppo": self.train(f"PPO{which}", ppo.train, round_.ppo)}
+
+    def _begin(self, name: str, folder: Folder) -> None:
+        hardware.release_memory()
+        say(f"\n== {name}")
+        processes.on_main(lambda: self.earlier.make_way(folder))
 
 
-def _train_round(round_: Round, which: str, port: int | None) -> dict[str, Any]:
-    stages = {}
-    if round_.rankings:
-        stages["rankings"] = _step(f"Ranking samples{which}", _rank, round_.rankings, round_.rankings_file, port)
-    stages["reward_model"] = _step(f"Reward model{which}", reward_model.train, round_.reward_model)
-    return stages | {"ppo": _step(f"PPO{which}", ppo.train, round_.ppo)}
-
-
-def _follow(recipe: Recipe, settings: RunSettings) -> dict[str, Any]:
+def _follow(recipe: Recipe, steps: Steps) -> dict[str, Any]:
     """Train and evaluate. `stages` and `models.ppo` are those of the last round."""
-    out = Path(settings.out)
-    stages = {"sft": _step("Supervised fine-tuning", sft.train, recipe.sft)}
+    out = Path(steps.run.out)
+    stages = {"sft": steps.train("Supervised fine-tuning", sft.train, recipe.sft)}
     for number, round_ in enumerate(recipe.rounds, 1):
-        stages |= _train_round(round_, f", round {number}" * (len(recipe.rounds) > 1), settings.port)
+        stages |= steps.round(round_, f", round {number}" * (len(recipe.rounds) > 1))
     evaluation = recipe.evaluation or _ppo_held_out(recipe, out)
 
-    def evaluated(name: str, model: str, folder: Path) -> list[following.Judged]:
-        return _step(f"Evaluating {name}", _evaluate, replace(evaluation, model=model), folder / "evaluation" / name)
+    def evaluated(name: str, model: str, parent: Path) -> list[following.Judged]:
+        settings, folder = replace(evaluation, model=model), parent / "evaluation" / name
+        steps.sample(f"Evaluating {name}", folder, settings, partial(_evaluate, settings, folder))
+        return read_jsonl(folder / "replies.jsonl")
 
     replies = {"base": evaluated("base", recipe.sft.model, out)}
     replies["sft"] = evaluated("sft", recipe.sft.out, Path(recipe.sft.out).parent)
@@ -139,20 +162,20 @@ def _headlines(summary: dict[str, Any]) -> dict[str, Any]:
 def run(settings: RunSettings) -> dict[str, Any]:
     """Run the steps that are not yet finished in `settings.out`, and return the run's summary."""
     recipe, out = read_recipe(settings), Path(settings.out)
-    check_is_ours(out, "run.json")
-    if hardware.processes().num_processes > 1:
-        raise UserError("'tercet run' uses one process; launch the stages one by one to use several")
-    with quiet():
-        for round_ in recipe.rounds[:2]:  # the later ones are alike
-            _check_later_inputs(recipe, round_)
-    Folder(recipe.sft.out, recipe.sft)  # refuses a changed recipe before anything is written
-    out.mkdir(parents=True, exist_ok=True)
-    write_json(out / "run.json", {"format_version": FORMAT_VERSION, "base": absolute(recipe.sft.model)})
-    summary = _follow(recipe, settings)
-    if seeds := seed_list(settings.seeds, own := recipe.rounds[0].ppo.seed):
-        runs = [summary if seed == own else _follow(read_recipe(settings, seed), settings) for seed in seeds]
-        figures = list(map(_headlines, runs))
-        summary |= {"seeds": seeds, "spread": spread(figures), "runs": figures}
-    write_json(out / "summary.json", summary)
-    write_report(out)
+    check_trackers(recipe.sft.track)
+    with claimed(out, "run.json"):
+        with quiet():
+            for round_ in recipe.rounds[:2]:  # the later ones are alike
+                _check_later_inputs(recipe, round_)
+            if Path(recipe.sft.out).exists() and Folder(recipe.sft.out, recipe.sft).changes():
+                sft.training.load_demonstrations(recipe.sft)  # a mistake should not move a finished model aside
+        steps, marker = Steps(settings, len(recipe.rounds)), {"format_version": FORMAT_VERSION}
+        processes.on_main(lambda: steps.earlier.make_way(Folder(recipe.sft.out, recipe.sft)))
+        processes.on_main(lambda: write_json(out / "run.json", marker | {"base": absolute(recipe.sft.model)}))
+        summary = _follow(recipe, steps)
+        if seeds := seed_list(settings.seeds, own := recipe.rounds[0].ppo.seed):
+            runs = [summary if seed == own else _follow(read_recipe(settings, seed), steps) for seed in seeds]
+            figures = list(map(_headlines, runs))
+            summary |= {"seeds": seeds, "spread": spread(figures), "runs": figures}
+        processes.on_main(lambda: conclude(out, summary))
     return summary

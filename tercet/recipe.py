@@ -20,7 +20,18 @@ from tercet.settings import (
 )
 
 STARTER = Path(__file__).with_name("starter.yaml")
-SHARED = ("seed", "precision", "lora_rank", "max_length", "max_steps", "limit")  # for every step that has them
+# For every step that has them.
+SHARED: tuple[str, ...] = (
+    "seed",
+    "precision",
+    "lora_rank",
+    "max_length",
+    "max_steps",
+    "limit",
+    "max_dropped",
+    "save_every",
+)
+SHARED += ("activation_checkpointing", "shard", "load_in_4bit", "memory_gb", "track")
 SECTIONS = ("sft", "rankings", "reward_model", "ppo", "evaluation")
 
 
@@ -75,9 +86,9 @@ def read_recipe(run: RunSettings, repeat_seed: int | None = None) -> Recipe:
             own |= named_values(changes.get(name) or {}, f"{path}: later_rounds.{name}")
         if clash := sorted(own.keys() & {*fixed, "seeds"}):
             raise UserError(f"{path}: {name}.{clash[0]} is set by the run itself")
-        shared = [key for key in SHARED if hasattr(kind, key)]
+        shared = [key for key in SHARED if key in kind.__pydantic_fields__]  # type: ignore[attr-defined]
         top = {key: recipe[key] for key in shared if key in recipe}
-        flags = {key: getattr(run, key) for key in shared if getattr(run, key, None) is not None}
+        flags = {key: getattr(run, key) for key in shared if getattr(run, key, None) not in (None, [])}
         settings: Any = build(kind, defaults | top | own | flags | fixed, where=f"{path}: {name}.")
         seed = settings.seed if repeat_seed is None or not is_repeated(name, number) else repeat_seed
         settings.seed = (seed + 1000 * (number - 1)) % 2**32  # or every round would meet the same prompts

@@ -12,10 +12,13 @@ from pydantic.dataclasses import dataclass
 from tercet.messages import UserError, explain
 
 STRICT = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M"
+REMOTE_CODE = "TERCET_TRUST_REMOTE_CODE"  # a variable, which --trust-remote-code sets to 1
 STARTER_RUN = "runs/starter"
 FEEDBACK_FOLDER = "runs/feedback"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RUBRIC = "Which reply follows the request better, and is more correct and helpful? Length is no merit."
+MOST_DROPPED = 0.1
 MOST_SEEDS = 20
 MOST_RIVALS = 16  # samples for best-of-n in the chat
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -46,28 +49,67 @@ def seed_list(seeds: list[int], first: int) -> list[int]:
 
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 Locations = Annotated[list[Location], BeforeValidator(_as_list)]
+Words = Annotated[list[str], BeforeValidator(_as_list)]
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Precision = Literal["auto", "fp32", "bf16"]
-Kind = Literal["demonstrations", "comparisons", "judgements", "prompts", "task items", "texts", "replies or texts"]
+Use = Literal["demonstrations", "comparisons", "prompts", "texts"]
+Kind = Use | Literal["judgements", "task items", "replies or texts", "comparisons or thumbs"]
 Stage = Literal["sft", "rankings", "reward_model", "ppo"]
 Measure = Literal["accuracy", "f1", "reward"]
 Selection = Literal["fixed", "random", "similar"]
 PatternName = Literal["none", "persona", "ask-first", "outline", "summarise", "rewrite", "step-by-step"]
 Shots = Annotated[int, Field(ge=0)]
 Seeds = Annotated[list[Seed], BeforeValidator(_as_list), AfterValidator(_check_seeds)]
+Trackers = Annotated[list[Literal["tensorboard", "wandb", "trackio"]], BeforeValidator(_as_list)]
 Port = Annotated[int, Field(gt=0, lt=65536)]
 
 
 @dataclass(config=STRICT, kw_only=True)
-class DataSettings:
+class NameSettings:
+    columns: Words = field(default_factory=list)
+    """What the data's own columns are, as YOURS=prompt YOURS=response; YOURS=skip leaves one out."""
+    roles: Words = field(default_factory=list)
+    """What the data's own speakers are, as YOURS=user YOURS=assistant; YOURS=skip leaves those messages out."""
+
+
+@dataclass(config=STRICT, kw_only=True)
+class DataSettings(NameSettings):
     data: Annotated[Locations, Field(min_length=1)]
-    """Files, hub data sets, or 'starter'."""
+    """Files, folders, hub data sets, or 'starter'."""
     limit: Count | None = None
     """Read at most this many records, shared evenly between the sources."""
+
+
+@dataclass(config=STRICT, kw_only=True)
+class ConvertSettings(DataSettings):
+    """Print the data as Tercet's records, or as TRL's, in JSONL."""
+
+    as_: Use | None = None
+    """demonstrations, comparisons (thumbs too), prompts or texts (default: what the first record is)."""
+    to: Literal["tercet", "trl"] = "tercet"
+    """tercet or trl, whose trainers take a ranking as its pairs."""
+
+
+@dataclass(config=STRICT, kw_only=True)
+class CheckSettings(DataSettings):
+    """Report what training would make of the data."""
+
+    as_: Use | None = None
+    """demonstrations, comparisons (thumbs too), prompts or texts (default: what the first record is)."""
+    model: Location = STARTER_MODEL
+    """Whose tokenizer and chat template to use."""
+    max_length: Count | None = 1024
+    """Longest prompt plus reply, in tokens."""
+    max_new_tokens: Count = 64
+    """For prompts: the room to leave for a reply."""
+    against: Locations = field(default_factory=list)
+    """Evaluation data, to look for prompts that it shares with the data."""
+    json: bool = False
+    """Print one JSON object instead of a report."""
 
 
 @dataclass(config=STRICT, kw_only=True)
@@ -165,7 +207,7 @@ class EvaluateSettings(DataSettings):
 
 
 @dataclass(config=STRICT, kw_only=True)
-class VoteSettings:
+class VoteSettings(NameSettings):
     """Print human win rates, from the pages' blind votes and rankings, as JSONL."""
 
     data: Annotated[Locations, Field(min_length=1)] = field(default_factory=lambda: [f"{FEEDBACK_FOLDER}/votes.jsonl"])
@@ -178,6 +220,10 @@ class TrainSettings(ModelSettings):
     """The folder to write."""
     max_length: Count | None = 1024
     """Longest prompt plus reply, in tokens; longer rows are dropped and counted."""
+    max_dropped: Fraction = MOST_DROPPED
+    """Refuse to start if a larger share of the rows cannot be used."""
+    save_every: Count | None = None
+    """Steps between checkpoints (default: about a minute's worth)."""
     seed: Seed = 0
     """Seed of the initial weights, data order and sampling. The held-out split ignores it."""
     seeds: Seeds = field(default_factory=list)
@@ -200,6 +246,20 @@ class TrainSettings(ModelSettings):
     """Rank of the LoRA adapter; 0 trains all weights."""
     eval_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.05
     """Share of the prompts that is held out."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, to save memory (default: only if the stage would not fit)."""
+    shard: bool = False
+    """Spread weights and optimiser state over the processes, with FSDP2 (default: only if the stage would not fit)."""
+    load_in_4bit: bool = False
+    """Hold the frozen weights in 4 bits (QLoRA); needs bitsandbytes."""
+    memory_gb: Positive | None = None
+    """The memory that each process may plan on (default: what is free)."""
+    track: Trackers = field(default_factory=list)
+    """Also send the metrics to tensorboard, wandb or trackio."""
+
+    def __post_init__(self) -> None:
+        if self.load_in_4bit and (self.shard or not self.lora_rank):
+            raise ValueError("--load-in-4bit needs a --lora-rank above 0, and does not go with --shard")
 
     def peak_rate(self, for_lora: float) -> float:
         if self.learning_rate is not None:
@@ -305,6 +365,7 @@ class PPOSettings(TrainSettings):
     """Passes over each rollout."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if len(set(self.reward)) < len(self.reward):
             raise ValueError("--reward names the same reward twice")
         if len(self.reward_weights) not in (0, len(self.reward)):
@@ -316,6 +377,74 @@ class PPOSettings(TrainSettings):
                 f"--batch-size ({self.batch_size}) must be at least 2, "
                 f"and a multiple of --samples-per-prompt ({self.samples_per_prompt})"
             )
+
+
+@dataclass(config=STRICT, kw_only=True)
+class DPOSettings(TrainSettings):
+    """Train a model straight on ranked replies, with TRL's DPO: the baseline to set beside PPO."""
+
+    batch_size: Count = 32
+    """Pairs per optimiser step, over all processes."""
+    beta: Positive = 0.1
+    """How closely the model is held to where it started."""
+    save_every: Count | None = None
+    """Steps between checkpoints (default: 50)."""
+
+    def __post_init__(self) -> None:
+        if self.shard or self.load_in_4bit or self.memory_gb:
+            raise ValueError("dpo does not take --shard, --load-in-4bit or --memory-gb")
+
+
+@dataclass(config=STRICT, kw_only=True)
+class ExportSettings:
+    """Write a trained model for other programs: its weights, one peft adapter, a model card, and a Modelfile."""
+
+    model: Location
+    """The folder of a stage, or of a run for its last model."""
+    out: Location
+    """A new folder to write."""
+    llama_cpp: Location | None = None
+    """A checkout of llama.cpp, whose converter then writes model.gguf (default: a convert_hf_to_gguf.py on PATH)."""
+    gguf_type: Literal["f16", "bf16", "f32", "q8_0"] = "f16"
+    """f16, bf16, f32 or q8_0."""
+    push: str | None = None
+    """Also upload the folder to this repository on the hub, as NAME/MODEL."""
+    public: bool = False
+    """Make a new repository public; by default it is private."""
+
+
+@dataclass(config=STRICT, kw_only=True)
+class ServeSettings:
+    """Serve models through an OpenAI-style API, and a reward for scoring."""
+
+    model: Annotated[Locations, Field(min_length=1)]
+    """Models or run folders; a reward model among them serves as --reward."""
+    reward: Location | None = None
+    """What /v1/score uses: a reward model, a classifier, or file.py:name (default: a run folder's reward model)."""
+    port: Port = 8000
+    """The port."""
+    host: str = LOOPBACK[0]
+    """The address to listen on; any but this machine's own needs --api-key."""
+    api_key: str | None = field(default_factory=lambda: os.environ.get("TERCET_API_KEY"), repr=False)
+    """What clients must give as their key (default: the variable TERCET_API_KEY)."""
+    task: Location = "chat"
+    """The template of requests that name none: chat, a built-in task, or a file of task items."""
+    shots: Shots = 0
+    """Examples before the message, in requests that name no number."""
+    examples: Selection = "fixed"
+    """Which examples: fixed (the task's first), random, or similar (to the message)."""
+    embedder: Location = EMBEDDER
+    """The model that finds similar examples."""
+    max_new_tokens: Count = 1024
+    """Longest reply, in tokens, whatever a request asks for."""
+    temperature: NonNegative = 1.0
+    """For requests that name none; 0 is greedy."""
+    precision: Precision = "auto"
+    """auto, fp32 or bf16."""
+
+    def __post_init__(self) -> None:
+        if self.host not in LOOPBACK and not self.api_key:
+            raise ValueError(f"other machines can reach --host {self.host!r}, so it needs --api-key")
 
 
 @dataclass(config=STRICT, kw_only=True)
@@ -399,7 +528,7 @@ class CompareSettings(TemplateSettings):
 
 
 @dataclass(config=STRICT, kw_only=True)
-class ChatSettings:
+class ChatSettings(NameSettings):
     """Chat, compare prompt strategies and rank replies in the browser."""
 
     model: Locations = field(default_factory=list)
@@ -447,7 +576,7 @@ class RunSettings:
     recipe: Location | None = None
     """A YAML recipe (default: the starter recipe)."""
     out: Location = STARTER_RUN
-    """The folder to write; stages already finished there are skipped."""
+    """The folder to write. Finished stages are skipped, and one that has changed is redone."""
     no_chat: bool = False
     """Stop after the evaluation."""
     port: Port | None = None
@@ -468,6 +597,12 @@ class RunSettings:
     """Replace the LoRA rank of every stage."""
     max_steps: Count | None = None
     """Train every stage for this many steps, for a quick trial."""
+    max_dropped: Fraction | None = None
+    """Replace the share of unusable rows at which a stage refuses to start."""
+    save_every: Count | None = None
+    """Steps between checkpoints, in every stage."""
+    track: Trackers = field(default_factory=list)
+    """Also send every stage's metrics to tensorboard, wandb or trackio."""
     limit: Count | None = None
     """Read at most this many records in every stage, for a quick trial."""
 
@@ -482,7 +617,7 @@ def build(kind: type[Settings], values: dict[str, Any], where: str = "") -> Sett
         cause = explain(error)
         if not where and error.errors()[0]["loc"]:
             name, space, rest = cause.partition(" ")
-            cause = f"--{name.replace('_', '-')}{space}{rest}"
+            cause = f"--{name.replace('_:', ':').replace('_', '-')}{space}{rest}"
         raise UserError(f"{where}{cause}") from None
 
 

@@ -15,7 +15,7 @@ from tiny import chat, count_fed, script, write_rows
 
 from tercet import pipeline, reward_model, sft
 from tercet.engine import sampler
-from tercet.engine.folders import read_jsonl
+from tercet.files import read_jsonl
 from tercet.settings import RewardModelSettings, RunSettings, ScoreSettings, SFTSettings
 
 CHROMIUM = shutil.which("chromium")

@@ -18,7 +18,7 @@ from tercet.chat_ui.services import Services
 from tercet.cli import main
 from tercet.data.journal import Journal
 from tercet.engine import choices
-from tercet.engine.folders import read_jsonl
+from tercet.files import read_jsonl
 from tercet.messages import UserError
 from tercet.prompting.conversation import Conversation, Strategy
 from tercet.settings import ChatSettings

@@ -5,25 +5,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
-from tiny import write_rows
+from tiny import call, plain_model, refusal, write_rows
 
-from tercet.cli import main
+from tercet.cli import COMMANDS
+from tercet.engine.models import read_weights
 from tercet.recipe import STARTER, read_recipe
 from tercet.settings import RunSettings
 
 RECIPES = [STARTER, *sorted((Path(__file__).parents[1] / "recipes").glob("*.yaml"))]
-
-
-def call(*arguments):
-    main([str(argument) for argument in arguments])
-
-
-def refusal(capsys, *arguments):
-    with pytest.raises(SystemExit) as stop:
-        call(*arguments)
-    assert stop.value.code
-    return f"{stop.value.code} {capsys.readouterr().err}"
 
 
 def test_help_and_settings_load_without_torch():
@@ -52,6 +43,15 @@ def test_a_mistake_gets_a_short_message_and_writes_nothing(base, demonstrations,
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_flag_has_help(command, capsys):
+    with pytest.raises(SystemExit):
+        call(*command.split(), "--help")
+    text = " ".join(capsys.readouterr().out.split())
+    assert "None" not in text
+    assert "--limit" not in text or "Read at most" in text or "Test only" in text
+
+
 def test_a_missing_flag_is_named(capsys):
     assert "--reward is required" in refusal(capsys, "ppo", "--model=m", "--data=d", "--out=o")
 
@@ -69,7 +69,8 @@ def test_flags_beat_the_config_file(base, demonstrations, tmp_path, capsys):
 def test_nothing_is_overwritten(base, tmp_path, capsys):
     data = write_rows(tmp_path / "rows.jsonl", [{"instruction": "a", "response": "b"}])
     command = ["sft", "--model", base, "--data", data, "--out"]
-    assert "did not write" in refusal(capsys, *command, base)
+    assert "same folder as --model" in refusal(capsys, *command, base)
+    assert "did not write" in refusal(capsys, *command, tmp_path)
     assert "did not write" in refusal(capsys, "run", "--model", base, "--no-chat", "--out", base)
     call(*command, tmp_path / "out")
     assert "another seed" in refusal(capsys, *command, tmp_path / "out", "--seed", 1)
@@ -112,7 +113,6 @@ def test_the_starter_recipe_runs_and_then_skips_what_is_finished(base, tmp_path,
     (tmp_path / "ppo" / "summary.json").unlink()  # as if it had been interrupted
     call(*command)
     assert [old == new for old, new in zip(before, written(), strict=True)] == [True, True, False]
-    assert "another seed" in refusal(capsys, *command, "--seed", 1)
 
 
 @pytest.fixture
@@ -124,6 +124,28 @@ def own_recipe(base, demonstrations, comparisons, tmp_path):
         return tmp_path / "recipe.yaml"
 
     return write
+
+
+def test_a_changed_stage_redoes_itself_and_those_after_it_and_keeps_what_was_there(own_recipe, comparisons, tmp_path):
+    out = tmp_path / "out"
+
+    def weights(folder):
+        return [(folder / stage / "model.safetensors").read_bytes() for stage in ("sft", "reward_model", "ppo")]
+
+    call("run", own_recipe(), "--out", out, "--no-chat")
+    first, made = weights(out), (out / "sft" / "summary.json").stat().st_mtime_ns
+    changed = own_recipe(reward_model={"data": comparisons, "learning_rate": 0.01})
+    call("run", changed, "--out", out, "--no-chat")
+    second = weights(out)
+    assert (out / "sft" / "summary.json").stat().st_mtime_ns == made
+    assert [old == new for old, new in zip(first, second, strict=True)] == [True, False, False]
+    assert (out / "earlier/1/ppo/model.safetensors").read_bytes() == first[2]
+    assert (out / "earlier/1/summary.json").is_file()
+    call("run", changed, "--out", out, "--no-chat", "--seed", 1)
+    assert weights(out / "earlier/2") == second != weights(out)
+    for kept in ("earlier/1/ppo", "earlier/2/ppo"):  # each adapter still lies on the model that it was trained on
+        adapted = read_weights(str(out / kept / "adapter"), torch.float32, scorer=False)
+        torch.testing.assert_close(adapted.state_dict(), plain_model(out / kept).cpu().state_dict())
 
 
 def test_a_recipe_without_checks_reports_no_made_up_rates(own_recipe, tmp_path, capsys):

@@ -11,8 +11,8 @@ from transformers import AutoModelForSeq2SeqLM
 
 from tercet.cli import main
 from tercet.engine import sampler
-from tercet.engine.folders import read_jsonl
 from tercet.evaluation.intervals import share_interval, student_t, wilson
+from tercet.files import read_jsonl
 from tercet.messages import UserError
 from tercet.prompting import compare, results
 from tercet.prompting.measures import exact_match, token_f1

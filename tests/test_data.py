@@ -1,10 +1,9 @@
-import csv
 import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import chat, write_rows
+from tiny import chat, read, write_rows
 
 from tercet.data.checks import Check, holds_answer
 from tercet.data.layouts import parse
@@ -14,11 +13,6 @@ from tercet.messages import UserError
 from tercet.settings import DataSettings
 
 DOLLY = {"instruction": "Who?", "context": "Ann did.", "response": "Ann.", "category": "closed_qa"}
-
-
-def read(data, kind, **options):
-    store, tally = load(DataSettings(data=data, **options), kind)
-    return [record.as_json() for record in store], tally
 
 
 @pytest.mark.parametrize(
@@ -70,7 +64,7 @@ def test_dropped_rows_are_counted_with_their_line_and_reason(tmp_path):
     rows = [{"messages": chat("a", "b")}, {"messages": [{"role": "robot", "content": "x"}]}, DOLLY | {"response": " "}]
     _, tally = read(write_rows(tmp_path / "rows.jsonl", rows), "demonstrations")
     assert tally.counts() == {"read": 3, "kept": 1, "dropped": 2}
-    assert f"1 with unknown role 'robot' ({tmp_path / 'rows.jsonl'}, line 2)" in str(tally)
+    assert f"1 with unknown role 'robot', which --roles can name ({tmp_path / 'rows.jsonl'}, line 2)" in str(tally)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +72,7 @@ def test_dropped_rows_are_counted_with_their_line_and_reason(tmp_path):
     [
         ('{"prompt": "a", ', "not valid JSON"),
         ("[1, 2]", "should be an object"),
-        ('{"question": "a"}', "no known layout has the fields question"),
+        ('{"topic": "a"}', "no known layout has the fields topic"),
         ('{"prompt": "a", "responses": ["x", "y"], "ranks": [0]}', "2 responses but 1 ranks"),
         ('{"prompt": "a", "responses": "x", "ranks": [0]}', "responses"),
         ('{"messages": [{"role": "user"}]}', "content is required"),
@@ -128,7 +122,7 @@ def test_a_limit_draws_on_every_source(tmp_path):
 @given(st.lists(st.integers(0, 30), min_size=1), st.floats(0.01, 0.99), st.randoms())
 def test_a_split_keeps_prompts_whole_and_ignores_order(prompts, fraction, random):
     def split(prompts):
-        return [sorted(side) for side in Store.write((str(prompt), 0, prompt) for prompt in prompts).split(fraction)]
+        return [sorted(side) for side in Store.write(([str(prompt)], 0, prompt) for prompt in prompts).split(fraction)]
 
     training, held_out = split(prompts)
     assert sorted(training + held_out) == sorted(prompts)
@@ -138,7 +132,7 @@ def test_a_split_keeps_prompts_whole_and_ignores_order(prompts, fraction, random
 
 
 def test_later_turns_of_a_conversation_split_with_its_first():
-    assert parse({"prompt": chat("Hi  there", "a", "b")}).split_key() == parse({"prompt": "hi there"}).split_key()
+    assert parse({"prompt": chat("Why  not", "a", "b")}).split_key() == parse({"prompt": "why not"}).split_key()
 
 
 @pytest.mark.parametrize(
@@ -178,27 +172,3 @@ def test_reading_a_local_file_tells_nobody(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     assert len(load(DataSettings(data=tmp_path / "rows.parquet"), "prompts")[0]) == 1
     assert not sessions
-
-
-@given(
-    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0")).filter(str.strip), min_size=1, max_size=5)
-)
-def test_a_csv_file_gives_back_its_cells(tmp_path_factory, texts):
-    with (path := tmp_path_factory.mktemp("csv") / "rows.csv").open("w", encoding="utf-8-sig", newline="") as file:
-        csv.writer(file).writerows([[" Text", "label"], *([text, "007"] for text in texts), []])
-    assert read(path, "texts")[0] == [{"text": text, "label": "007"} for text in texts]
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (b"text,label\na, b,1\n", "line 2: more cells than the header"),
-        (b'text,label\n"a,1\nb,0\n', "line 3: unexpected end of data"),
-        (b"text,label\ncaf\xe9,1\n", "not UTF-8"),
-        (b"text;label\na;1\n", "no known layout has the fields text;label"),
-    ],
-)
-def test_a_csv_file_that_could_be_misread_is_refused(tmp_path, content, cause):
-    (tmp_path / "rows.csv").write_bytes(content)
-    with pytest.raises(UserError, match=cause):
-        read(tmp_path / "rows.csv", "texts")

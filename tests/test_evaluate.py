@@ -14,10 +14,10 @@ from tiny import chat, close, make_model, make_tokenizer, plain_model, script, w
 from tercet import ppo, sft
 from tercet.cli import main
 from tercet.data.records import Prompt
-from tercet.engine.folders import read_jsonl
 from tercet.evaluation import judges, quality
 from tercet.evaluation.evaluating import evaluate
 from tercet.evaluation.win_rates import length_controlled
+from tercet.files import read_jsonl
 from tercet.messages import UserError
 from tercet.settings import EvaluateSettings, PPOSettings, SFTSettings
 

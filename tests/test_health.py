@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tiny import read_metrics, write_rows
 
 from tercet import ppo
-from tercet.engine.folders import read_jsonl
 from tercet.engine.replies import sample
+from tercet.files import read_jsonl
 from tercet.ppo.health import Health
 from tercet.settings import PPOSettings, SampleSettings
 
@@ -40,7 +40,7 @@ def run(sft_model, demonstrations, tmp_path):
 def watch(rows, **options):
     """The weight counts the steps, so that it shows which were kept."""
     model = torch.nn.Linear(1, 1, bias=False)
-    health = Health(model, PPOSettings(model="m", data="d", out="o", reward="r", **options))
+    health = Health(lambda: [model.weight.data], PPOSettings(model="m", data="d", out="o", reward="r", **options))
     for step, row in enumerate(rows):
         model.weight.data.fill_(step)
         health.observe(SOUND | row)

@@ -54,7 +54,13 @@ def run(sft_model, demonstrations, tmp_path):
 @pytest.fixture
 def rollouts(monkeypatch):
     seen, real = [], rollout.Explorer.rollout
-    monkeypatch.setattr(rollout.Explorer, "rollout", lambda *args: seen.append(real(*args)) or seen[-1])
+
+    def watched(explorer, prompts, seed, samples):
+        episodes = real(explorer, prompts, seed, samples)
+        seen.extend([episodes] * (seed != "held out"))
+        return episodes
+
+    monkeypatch.setattr(rollout.Explorer, "rollout", watched)
     return seen
 
 

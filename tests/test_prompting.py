@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tiny import CHATML, SIZES, chat, count_fed, make_model, make_other, make_tokenizer, script, write_rows
 
 from tercet.cli import main
-from tercet.data.layouts import as_demonstration, parse
+from tercet.data.kinds import as_demonstration
+from tercet.data.layouts import parse
 from tercet.data.records import TaskItem
 from tercet.engine.models import load_renderer
 from tercet.engine.renderer import Renderer

@@ -128,7 +128,7 @@ def test_training_scoring_and_ppo_read_the_same_ids(base, tmp_path, monkeypatch)
 def test_pairs_that_teach_nothing_are_dropped_and_counted(base, tmp_path):
     same_until_the_limit = ROW | {"responses": ["cat " * 60 + "good", "cat " * 60 + "bad"]}
     rows = [ROW, same_until_the_limit, ROW | {"responses": ["a", "a"]}, ROW | {"ranks": [1, 1]}]
-    assert fit(base, rows, tmp_path / "out", max_length=40)["rows"] == {
+    assert fit(base, rows, tmp_path / "out", max_length=40, max_dropped=0.5)["rows"] == {
         "read": 4,
         "kept": 1,
         "dropped": 3,

@@ -11,8 +11,8 @@ from tiny import read_metrics, write_rows
 
 from tercet import pipeline, ppo, sft
 from tercet.engine.choices import model_choices, reward_model_of
-from tercet.engine.folders import read_json, read_jsonl
 from tercet.evaluation.charts import chart
+from tercet.files import read_json, read_jsonl
 from tercet.messages import UserError
 from tercet.recipe import read_recipe
 from tercet.settings import PPOSettings, RunSettings, SFTSettings

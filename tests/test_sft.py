@@ -1,7 +1,4 @@
 import json
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -83,22 +80,6 @@ def test_accumulation_changes_neither_loss_nor_gradient(base, tmp_path, monkeypa
     same_training(tmp_path / "whole", tmp_path / "split")
 
 
-@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="uses gloo on the loopback")
-def test_two_processes_train_as_one(base, tmp_path, monkeypatch):
-    """Three rows in batches of two: in every other step, one process has no row."""
-    train(base, [*UNEVEN, {"messages": chat("red", "yes")}], tmp_path / "one", max_steps=4, batch_size=2)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m tercet.sft"
-    flags = ["--max-steps=4", "--batch-size=2", "--eval-fraction=0", "--precision=fp32", f"--model={base}"]
-    flags += [f"--data={tmp_path / 'one.jsonl'}", f"--out={tmp_path / 'two'}"]
-    done = subprocess.run([sys.executable, *launch.split(), *flags], capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["processes"] == 2
-    same_training(tmp_path / "one", tmp_path / "two")
-
-
 def test_packed_rows_do_not_see_each_other(base):
     policy = load_policy(base, load_renderer(base), "fp32")
     second = Group([9, 8], [[7, 6, 5]])
@@ -119,7 +100,7 @@ def test_tiny_updates_to_a_bf16_checkpoint_are_kept(tmp_path, lora_rank):
 
 def test_a_row_over_the_limit_is_dropped_not_truncated(base, tmp_path):
     long = {"messages": chat("cat " * 40, "yes")}
-    summary = train(base, [long, UNEVEN[0]], tmp_path / "out", max_length=16)
+    summary = train(base, [long, UNEVEN[0]], tmp_path / "out", max_length=16, max_dropped=0.5)
     assert summary["rows"] == {"read": 2, "kept": 1, "dropped": 1, "held_out": 0}
     with pytest.raises(UserError, match=r"more than 16 tokens \(--max-length"):
         train(base, [long], tmp_path / "none", max_length=16)

@@ -3,13 +3,18 @@
 import json
 import time
 
+import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from tercet.cli import main
+from tercet.data.loading import load
 from tercet.engine import hardware, sampler
-from tercet.engine.folders import read_jsonl
 from tercet.engine.networks import Policy
+from tercet.files import read_jsonl
+from tercet.settings import DataSettings
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"
@@ -159,6 +164,31 @@ def write_rows(path, rows):
 
 def read_metrics(folder):
     return read_jsonl(folder / "metrics.jsonl")
+
+
+def read(data, kind, **options):
+    store, tally = load(DataSettings(data=data, **options), kind)
+    return [record.as_json() for record in store], tally
+
+
+def call(*arguments):
+    main([str(argument) for argument in arguments])
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        call(*arguments)
+    assert stop.value.code
+    return f"{stop.value.code} {capsys.readouterr().err}"
+
+
+def outcome(folder):
+    """A stage's weights, and its log without the timings."""
+    return load_file(folder / "model.safetensors"), [row | {"seconds": 0} for row in read_metrics(folder)]
+
+
+def same_outcome(first, second, tolerance=0.0):
+    torch.testing.assert_close(outcome(first), outcome(second), atol=tolerance, rtol=tolerance)
 
 
 def chat(*turns):

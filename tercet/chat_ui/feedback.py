@@ -9,7 +9,8 @@ from threading import Lock
 from typing import Any
 
 from tercet.data.journal import Journal
-from tercet.data.layouts import as_prompt, parse
+from tercet.data.kinds import as_prompt
+from tercet.data.layouts import parse
 from tercet.data.loading import load
 from tercet.data.records import Prompt, Unusable
 from tercet.data.store import stable_hash
@@ -39,7 +40,8 @@ class Feedback:
         self._judged = set(self._taken)
         self._first = deque(self._prompts_in("prompts"))  # the chat's prompts, and any that were given back
         self._saved = set(map(_key, self._first))
-        self._rest: Iterator[Prompt] = iter(load(DataSettings(data=settings.data or ["starter"]), "prompts")[0])
+        data = DataSettings(data=settings.data or ["starter"], columns=settings.columns, roles=settings.roles)
+        self._rest: Iterator[Prompt] = iter(load(data, "prompts")[0])
         self._lock = Lock()
 
     def save_prompt(self, turn: Turn) -> None:

@@ -10,6 +10,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tercet import web
+
 MOST_BYTES = 8_000_000  # in a request
 ROUTES = re.compile(
     r"/(config|theme\.css|favicon\.ico|manifest\.json|login|logout)?/?"
@@ -37,7 +39,6 @@ def _names_a_file(body: bytes) -> bool:
 
 class Guard:
     def __init__(self, app: ASGIApp, hosts: Sequence[str] | None):
-        """`hosts` are the names that the server answers to. Another site could point its own name at this machine."""
         self.app, self.hosts = app, hosts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,14 +60,10 @@ class Guard:
         await self.app(scope, replay, with_policy)
 
     async def _refusal(self, request: Request) -> tuple[int, str] | None:
-        if self.hosts and request.url.hostname not in self.hosts:
-            return 403, "Open this page as 127.0.0.1 or localhost. Any other name needs --login."
         if not ROUTES.fullmatch(request.scope["path"]):
             return 404, "Tercet does not serve this route."
-        if "transfer-encoding" in request.headers:
-            return 411, "A request must state its length."
-        if int(request.headers.get("content-length", 0)) > MOST_BYTES:
-            return 413, f"A request may hold at most {MOST_BYTES // 10**6} MB."
+        if refusal := web.refusal(request, self.hosts, "--login", MOST_BYTES):
+            return refusal
         if _names_a_file(await request.body()):
             return 400, "A request may not name a file."
         return None

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tercet.chat_ui.app import build_app, launch
 from tercet.chat_ui.services import Services
-from tercet.engine.folders import write_jsonl
 from tercet.engine.models import load_renderer
+from tercet.files import write_jsonl
 from tercet.messages import UserError, progress, say
 from tercet.reward_model.labeller import prompts_to_rank
 from tercet.settings import ChatSettings, RankingSettings, build

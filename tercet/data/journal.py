@@ -11,7 +11,10 @@ from uuid import uuid4
 
 from filelock import FileLock
 
-from tercet.data.sources import json_rows
+from tercet.data.json_files import json_rows
+from tercet.files import replacing, sync
+from tercet.formats import FORMAT_VERSION
+from tercet.messages import UserError
 
 
 def _line(row: dict[str, Any]) -> bytes:
@@ -25,11 +28,16 @@ class Journal:
 
     def rows(self) -> Iterator[tuple[str, Any]]:
         """Each row, with its place."""
-        return json_rows(self.path) if self.path.exists() else iter(())
+        if self.path.exists():
+            try:
+                with self.path.open(encoding="utf-8") as file:
+                    yield from json_rows(file, str(self.path))
+            except UnicodeDecodeError:  # rows are added as UTF-8
+                raise UserError(f"{self.path} is not UTF-8 text; save it as UTF-8") from None
 
     def append(self, row: dict[str, Any]) -> str:
         """Returns the id by which the row can be removed."""
-        row = row | {"id": uuid4().hex}
+        row = row | {"id": uuid4().hex, "format_version": FORMAT_VERSION}
         line = _line(row)
         with self._changing(), self.path.open("a+b", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
@@ -55,12 +63,8 @@ class Journal:
             self._write(map(_line, rows))
 
     def _write(self, lines: Iterable[bytes]) -> None:
-        partial = self.path.with_name(f".{self.path.name}.partial")
-        with partial.open("wb") as file:
+        with replacing(self.path) as file:
             file.writelines(lines)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -68,9 +72,4 @@ class Journal:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._lock, FileLock(self.path.with_name(f".{self.path.name}.lock")):
             yield
-            if os.name == "posix":  # a new or replaced file lasts only once its folder is synced too
-                folder = os.open(self.path.parent, os.O_RDONLY)
-                try:
-                    os.fsync(folder)
-                finally:
-                    os.close(folder)
+            sync(self.path.parent)  # a new file lasts only once its folder is synced too

@@ -1,15 +1,20 @@
 """The records that every reader produces and every stage consumes."""
 
+import re
 from dataclasses import asdict, field
 from typing import Any
 
 from pydantic.dataclasses import dataclass
 from typing_extensions import TypedDict
 
+from tercet.data import limits
 from tercet.data.checks import Check
 from tercet.settings import Measure
 
 ROLES = ("system", "user", "assistant")
+GREETING_WORDS = "hi hello hey hiya howdy yo greetings good morning afternoon evening day there team all again"
+GREETING_WORDS += " hola bonjour salut hallo ciao olá oi привет здравствуйте 你好 こんにちは"
+GREETING = re.compile(rf"\W*(?:(?:{'|'.join(GREETING_WORDS.split())})\b\W*)+")
 
 
 class Message(TypedDict):
@@ -19,6 +24,10 @@ class Message(TypedDict):
 
 class Unusable(Exception):
     """A well-formed row that cannot serve. It is dropped and counted, with this reason."""
+
+
+class Unwanted(Unusable):
+    """A sound row with nothing in it for this stage, such as a tie. No number of these is a sign of a fault."""
 
 
 def user(content: str) -> Message:
@@ -33,6 +42,10 @@ def as_messages(prompt: str | list[Message]) -> list[Message]:
     return [user(prompt)] if isinstance(prompt, str) else prompt
 
 
+def plain(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
 def _check_turns(messages: list[Message]) -> None:
     for message in messages:
         if message["role"] not in ROLES:
@@ -44,20 +57,24 @@ def _check_turns(messages: list[Message]) -> None:
 @dataclass(kw_only=True)
 class Record:
     split_group: str | int | None = None  # records of one group are held out together
+    shortened = ""  # why it holds less than its row
 
     def as_json(self) -> dict[str, Any]:
         fields = asdict(self).items()
-        return {name: value for name, value in fields if value not in (None, []) and value is not False}
+        return {name: value for name, value in fields if value not in (None, []) and (name != "raw" or value)}
 
     def conversation(self) -> list[Message]:
         raise NotImplementedError
 
     def split_key(self) -> str:
-        """The first user message, since a later turn's prompt holds the earlier replies."""
+        return self.split_keys()[0]
+
+    def split_keys(self) -> list[str]:
+        """The first user messages that are more than a greeting: a later turn's prompt holds the earlier replies."""
         if self.split_group is not None:
-            return str(self.split_group)
-        first = next(turn["content"] for turn in self.conversation() if turn["role"] == "user")
-        return " ".join(first.casefold().split())
+            return [str(self.split_group)]
+        asked = [plain(turn["content"]) for turn in self.conversation() if turn["role"] == "user"]
+        return [text for text in asked if len(text) > 60 or not GREETING.fullmatch(text)][:2] or asked[:1]
 
 
 @dataclass(kw_only=True)
@@ -103,6 +120,8 @@ class Comparison(Prompted):
     ranks: list[int] | None = None  # 0 is best and equal ranks tie; None before anyone has ranked them
 
     def __post_init__(self) -> None:
+        if len(self.responses) > limits.RESPONSES:
+            raise ValueError(limits.TOO_MANY)
         if self.ranks is not None and len(self.ranks) != len(self.responses):
             raise ValueError(f"{len(self.responses)} responses but {len(self.ranks)} ranks")
         super().__post_init__()
@@ -126,7 +145,7 @@ class Text:
         return {"text": self.text} | ({} if self.label is None else {self.label_column: self.label})
 
     def split_key(self) -> str:
-        return " ".join(self.text.casefold().split())
+        return plain(self.text)
 
 
 @dataclass(kw_only=True)
@@ -137,7 +156,7 @@ class TaskItem:
     measure: Measure | None = None  # likewise
 
     def split_key(self) -> str:
-        return " ".join(self.input.casefold().split())
+        return plain(self.input)
 
     def question(self) -> str:
         return f"{self.instruction}\n{self.input}" if self.instruction else self.input

@@ -1,107 +1,175 @@
 """Raw rows, each with its place, from a file, a folder, a hub id or the starter set."""
 
-import csv
-import json
+import gzip
+import io
 import re
-from collections.abc import Iterator
-from itertools import chain, islice
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 from urllib.parse import parse_qsl
 
-from tercet.data import oasst, starter
-from tercet.messages import UserError, explain
+import chardet
 
-Rows = Iterator[tuple[str, Any]]
+from tercet.data import starter
+from tercet.data.json_files import json_rows
+from tercet.data.rows import Names, Rows, plain_name
+from tercet.data.tables import bounded_lines, delimited_rows, workbook_rows
+from tercet.messages import UserError, explain, say
 
 HUB_OPTIONS = {"subset": "name", "split": "split", "data_dir": "data_dir", "revision": "revision"}
-TABLE_FORM = "separate cells by commas (by tabs in a .tsv file), and put quotes around a cell that holds one"
+OPTIONS = (*HUB_OPTIONS, "sheet", "encoding")
 FILE_ENDINGS = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt", ".gz", ".xlsx"}
+UNREAD_ENDINGS = {".xls", ".ods", ".numbers", ".zip", ".docx", ".pdf"}
+# Those that Windows and spreadsheets write. Each further one is a further way to guess wrong.
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp932", "cp949", "gb18030", "big5hkscs"]
+ENCODINGS += [f"cp{page}" for page in range(1250, 1257)]
+SAMPLE_BYTES = 2**24
+Options = dict[str, str]
 
 
-def _decode(data: bytes, path: Path, line: int) -> Any:
-    try:
-        return json.loads(data.decode("utf-8-sig"))
-    except json.JSONDecodeError as error:
-        place = f"{path}, line {line + error.lineno - 1}"
-        raise UserError(f"{place}: not valid JSON ({error.msg}: column {error.colno})") from None
-    except RecursionError:
-        raise UserError(f"{path}, line {line}: nested too deeply") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+def _encoding(sample: bytes, path: Path) -> str:
+    guess = chardet.detect(sample, max_bytes=SAMPLE_BYTES, include_encodings=ENCODINGS)["encoding"]
+    if guess and guess.lower().startswith("utf"):
+        return guess
+    # One stray byte in a UTF-8 file should be an error, and not garble all the rest.
+    plain, valid = (len(sample.decode(codec, "ignore").encode()) for codec in ("ascii", "utf-8"))
+    if not guess or valid - plain >= 3 * (len(sample) - valid):
+        return "utf-8"
+    say(f"reading {path} as {guess}; if that is wrong, add ?encoding=NAME")
+    return guess
 
 
-def json_rows(path: Path) -> Rows:
-    with path.open("rb") as file:
-        if file.peek().lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[") and path.suffix.lower() == ".json":
-            for number, row in enumerate(_decode(file.read(), path, 1), 1):
-                yield f"{path}, row {number}", row
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield f"{path}, line {number}", _decode(line.rstrip(), path, number)
-
-
-def _table_rows(path: Path) -> Rows:
-    """Cells stay text, and an empty one counts as absent."""
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.DictReader(file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", strict=True)
+@contextmanager
+def _text_file(path: Path, encoding: str | None) -> Iterator[TextIO]:
+    """Unpacked and decoded, with every kind of line end as \\n."""
+    with ExitStack() as stack:
+        file: Any = stack.enter_context(path.open("rb"))
+        if not file.seekable():  # a pipe
+            shutil.copyfileobj(file, file := stack.enter_context(tempfile.TemporaryFile()))
+            file.seek(0)
         try:
-            for row in reader:
-                place = f"{path}, line {reader.line_num}"
-                if any(row.pop(None, ())):
-                    raise UserError(f"{place}: more cells than the header has; {TABLE_FORM}")
-                if cells := {name.strip().lower(): cell for name, cell in row.items() if cell and not cell.isspace()}:
-                    yield place, cells
-        except csv.Error as error:
-            raise UserError(f"{path}, line {reader.reader.line_num}: {error}") from None
-        except UnicodeDecodeError:
-            raise UserError(f"{path}: not UTF-8 text; save the file as UTF-8") from None
+            file = gzip.GzipFile(fileobj=file, mode="rb") if path.suffix.lower() == ".gz" else file
+            encoding = encoding or _encoding(file.read(SAMPLE_BYTES), path)
+            file.seek(0)
+            yield io.TextIOWrapper(file, encoding)
+        except (UnicodeError, LookupError):
+            raise UserError(f"{path} is not all {encoding} text; save it as UTF-8, or add ?encoding=NAME") from None
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"{path} is not a whole gzip file: {error}") from None
 
 
-def _library_rows(name: str, path: str, **options: str) -> Rows:
-    import datasets  # slow to import, and JSON files do without it
+def _numbered(name: str | Path, rows: Iterable[Any]) -> Rows:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it reports each load, even of a local file
+
+def _paragraphs(file: TextIO, name: str) -> Rows:
+    lines = enumerate(bounded_lines(file, name), 1)
+    for is_blank, run in groupby(lines, lambda line: not line[1].strip()):
+        if not is_blank:
+            numbers, texts = zip(*run, strict=True)
+            yield f"{name}, line {numbers[0]}", {"text": "".join(texts).removesuffix("\n")}
+
+
+def _parquet_rows(path: Path) -> Rows:
+    import pyarrow.parquet
+
     try:
-        table = datasets.load_dataset(path, **{"split": "train", **options})
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+        yield from _numbered(path, (row for batch in file.iter_batches(256) for row in batch.to_pylist()))
+    except pyarrow.ArrowException as error:
+        raise UserError(f"cannot read {path}: {explain(error)}") from None
+
+
+def _file_rows(path: Path, kind: str, names: Names, options: Options) -> Rows:
+    ending = Path(path.name.lower().removesuffix(".gz")).suffix
+    if ending in UNREAD_ENDINGS:
+        raise UserError(f"cannot read {path}: save it as JSONL, JSON, CSV, TSV, xlsx or Parquet")
+    if ending == ".parquet":
+        yield from _parquet_rows(path)
+    elif ending == ".xlsx":
+        yield from workbook_rows(path, names, options.get("sheet"))
+    else:
+        with _text_file(path, options.get("encoding")) as file:
+            if ending == ".txt" and kind == "texts":
+                yield from _paragraphs(file, str(path))
+                return
+            start = file.read(1000).lstrip()
+            file.seek(0)
+            # A spreadsheet calls its tab-separated files .txt.
+            if ending in (".csv", ".tsv") or (not ending.endswith(("json", "jsonl")) and start[:1] not in "[{"):
+                yield from delimited_rows(file, str(path), names, is_tsv=ending == ".tsv")
+            else:
+                yield from json_rows(file, str(path))
+
+
+def _library_rows(name: str, options: Options) -> Rows:
+    import datasets  # slow to import, and files do without it
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it reports each load, even of a local folder
+    asked = {"split": "train"} | {HUB_OPTIONS[key]: value for key, value in options.items() if key in HUB_OPTIONS}
+    try:
+        if any(Path(name, marker).is_file() for marker in ("state.json", "dataset_dict.json")):
+            table = datasets.load_from_disk(name)
+            return _numbered(name, table[asked["split"]] if isinstance(table, dict) else table)
+        table = datasets.load_dataset(name, **asked)
+        if table.info.builder_name == "csv":  # again, or "007" would be 7 and "NA" nothing
+            as_text = datasets.Features(dict.fromkeys(table.column_names, datasets.Value("string")))
+            table = datasets.load_dataset(name, features=as_text, na_filter=False, **asked)
     except Exception as error:  # the library raises many kinds, for a bad name as for a dead network
         raise UserError(f"cannot load the data {name}: {explain(error.__cause__ or error)}") from None
-    return ((f"{name}, row {number}", row) for number, row in enumerate(table, 1))
+    return _numbered(name, table)
 
 
-def _open(name: str, kind: str, options: dict[str, str]) -> Rows:
+def _folder_rows(folder: Path, kind: str, names: Names, options: Options) -> Rows:
+    """Every data file in it; or those of one split, if files are named for splits."""
+    card = folder / "README.md"
+    if "subset" in options or (card.is_file() and b"\nconfigs:" in card.read_bytes()) or any(folder.rglob("*.arrow")):
+        return _library_rows(str(folder), options)
+    from datasets.data_files import DataFilesList, EmptyDatasetError, get_data_patterns
+
+    root, split = (folder / options.get("data_dir", "")).resolve(), options.get("split", "train")
+    try:
+        patterns = get_data_patterns(str(root))
+    except EmptyDatasetError:
+        raise UserError(f"{root} holds no data files") from None
+    if split not in patterns:
+        raise UserError(f"{folder} has no {split} files; add ?split= and one of {', '.join(map(str, patterns))}")
+    found = sorted(map(Path, DataFilesList.from_patterns(patterns[split], str(root))))
+    endings = FILE_ENDINGS if kind == "texts" else FILE_ENDINGS - {".txt"}
+    files = [path for path in found if path.suffix.lower() in endings and not path.name.startswith("~$")]
+    if len(patterns) > 1 or patterns[split] != ["**"]:
+        say(f"reading the {split} files of {folder}: {', '.join(path.name for path in files[:5])}")
+    return chain.from_iterable(_file_rows(path, kind, names, options) for path in files)
+
+
+def _open(name: str, kind: str, names: Names, options: Options) -> Rows:
     path = Path(name)
     if name in starter.NAMES and not path.is_file():
-        return ((f"{name}, row {number}", row) for number, row in enumerate(starter.rows(name, kind), 1))
-    if path.exists() and not path.is_dir():  # a pipe too
-        if path.suffix.lower() == ".parquet":
-            return _library_rows(name, "parquet", data_files=name)
-        if path.suffix.lower() in (".csv", ".tsv"):
-            return _table_rows(path)
-        if path.suffix.lower() == ".txt" and kind == "texts":
-            return _library_rows(name, "text", data_files=name, sample_by="paragraph", encoding="utf-8-sig")
-        if path.suffix.lower() in FILE_ENDINGS - {".jsonl", ".ndjson", ".json", ".txt"}:
-            raise UserError(f"cannot read {name}: Tercet reads JSONL, JSON, CSV, TSV and Parquet files")
-        return json_rows(path)
-    is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and path.suffix.lower() not in FILE_ENDINGS
-    if not path.is_dir() and not is_hub_id:
+        return _numbered(name, starter.rows(name, kind))
+    if path.exists():
+        return (_folder_rows if path.is_dir() else _file_rows)(path, kind, names, options)
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or path.suffix.lower() in FILE_ENDINGS | UNREAD_ENDINGS:
         raise UserError(f"no such file: {name}")
-    return _library_rows(name, name, **options)
+    return _library_rows(name, options)
 
 
-def read_rows(source: str, kind: str) -> Rows:
-    """`source` may end in ?split=...&subset=...&data_dir=...; any other name=value keeps matching rows."""
+def _matching(rows: Rows, name: str, wanted: Options) -> Rows:
+    for index, (place, row) in enumerate(rows):
+        cells = {plain_name(column): str(value) for column, value in row.items()} if isinstance(row, dict) else {}
+        if not index and (missing := [column for column in wanted if plain_name(column) not in cells]):
+            raise UserError(f"{name} has no column {missing[0]!r}")
+        if all(cells.get(plain_name(column)) == value for column, value in wanted.items()):
+            yield place, row
+
+
+def read_rows(source: str, kind: str, names: Names | None = None) -> Rows:
+    """`source` may end in ?NAME=VALUE&...: one of OPTIONS, or a column and the value that a row must have."""
     name, _, query = (source, "", "") if Path(source).exists() else source.partition("?")
     wanted = dict(parse_qsl(query))
-    options = {option: wanted.pop(key) for key, option in HUB_OPTIONS.items() if key in wanted}
-    rows = _open(name, kind, options)
-    first = list(islice(rows, 1))
-    columns = first[0][1].keys() if first and isinstance(first[0][1], dict) else set()
-    if missing := wanted.keys() - columns:
-        raise UserError(f"{name} has no column {missing.pop()!r}")
-    rows = (
-        (place, row)
-        for place, row in chain(first, rows)
-        if all(isinstance(row, dict) and str(row.get(column)) == value for column, value in wanted.items())
-    )
-    return oasst.rankings(rows) if columns >= oasst.FIELDS else rows
+    rows = _open(name, kind, names or Names(), {key: wanted.pop(key) for key in OPTIONS if key in wanted})
+    return _matching(rows, name, wanted) if wanted else rows

@@ -1,44 +1,60 @@
 """Prepared records in a memory-mapped Arrow file, so that memory stays flat however many there are."""
 
 import hashlib
+import io
 import mmap
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import islice
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 Item = TypeVar("Item")
-SCHEMA = pa.schema({"key": pa.uint64(), "source": pa.uint16(), "item": pa.large_binary()})
+SCHEMA = pa.schema({"key": pa.uint64(), "finer_key": pa.uint64(), "source": pa.uint16(), "item": pa.large_binary()})
+
+MOST_BRANCHES = 30  # more ways to go on than any one conversation has
 
 
 def stable_hash(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big")
 
 
+def _pickled(item: object) -> bytes:
+    pickler = pickle.Pickler(file := io.BytesIO())
+    pickler.fast = True  # with no references to equal objects, equal items give equal bytes
+    pickler.dump(item)
+    return file.getvalue()
+
+
 @dataclass
 class Store(Generic[Item]):
     table: pa.Table
     rows: np.ndarray  # the table's rows that this store shows
+    digest: str = ""  # of the table's items
 
     @classmethod
-    def write(cls, entries: Iterable[tuple[str, int, Item]]) -> "Store[Item]":
-        """Each entry is (key, number of its source, item). Items with one key stay on the same side of a split."""
-        rows = (
-            {"key": stable_hash(key), "source": source, "item": pickle.dumps(item)} for key, source, item in entries
-        )
+    def write(cls, entries: Iterable[tuple[Sequence[str], int, Item]]) -> "Store[Item]":
+        """Each entry is (its first user messages, the number of its source, the item)."""
+        rows = ((stable_hash(keys[0]), stable_hash("\n".join(keys)), source, item) for keys, source, item in entries)
+        return cls._of(rows)
+
+    @classmethod
+    def _of(cls, entries: Iterable[tuple[Any, ...]]) -> "Store[Item]":
+        rows, digest = ((*marks, _pickled(item)) for *marks, item in entries), hashlib.sha256()
         with tempfile.TemporaryFile() as file:  # the mapping outlives it, and nothing is left behind
             with pa.ipc.new_file(pa.PythonFile(file, mode="w"), SCHEMA) as writer:
                 while batch := list(islice(rows, 1000)):
-                    writer.write_batch(pa.RecordBatch.from_pylist(batch, SCHEMA))
+                    columns = list(zip(*batch, strict=True))
+                    writer.write_batch(pa.record_batch(columns, SCHEMA))
+                    digest.update(b"".join(columns[-1]))
             file.flush()
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         table = pa.ipc.open_file(pa.py_buffer(mapped)).read_all()
-        return cls(table, np.arange(len(table)))
+        return cls(table, np.arange(len(table)), digest.hexdigest())
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -56,15 +72,34 @@ class Store(Generic[Item]):
 
     def window(self, start: int, size: int) -> "Store[Item]":
         """Past the end, it goes on from the beginning."""
-        return Store(self.table, np.roll(self.rows, -start)[:size])
+        return replace(self, rows=np.roll(self.rows, -start)[:size])
+
+    def spread(self, most: int) -> "Store[Item]":
+        """At most so many items, from all over it."""
+        return replace(self, rows=self.rows[np.linspace(0, len(self), min(most, len(self)), endpoint=False, dtype=int)])
 
     def column(self, name: str) -> np.ndarray:
         return self.table[name].to_numpy()[self.rows]
 
+    def conversations(self) -> np.ndarray:
+        """A key for each item: its first user message, with the second where many conversations open alike."""
+        keys, finer = self.column("key"), self.column("finer_key")
+        openings, branches = np.unique(keys[np.unique(finer, return_index=True)[1]], return_counts=True)
+        return np.where(np.isin(keys, openings[branches > MOST_BRANCHES]), finer, keys)
+
+    def merged(self, groups: np.ndarray, merge: Callable[[Iterator[Item]], Iterable[Item]]) -> "Store[Item]":
+        """`merge` gets the items that have the same number in `groups`, and the same key and source."""
+        marks = np.stack([self.column(name).astype(np.uint64) for name in SCHEMA.names[:3]], axis=1)
+        _, first, group = np.unique(np.column_stack([marks, groups]), axis=0, return_index=True, return_inverse=True)
+        if len(first) == len(self):
+            return self
+        runs = groupby(np.argsort(first[group], kind="stable"), lambda index: first[group[index]])
+        return self._of((*marks[at].tolist(), item) for at, run in runs for item in merge(map(self.__getitem__, run)))
+
     def split(self, fraction: float) -> tuple["Store[Item]", "Store[Item]"]:
         """(training, held out). The keys with the lowest hashes are held out, whatever the seed or order."""
-        keys = self.column("key")
+        keys = self.conversations()
         distinct = np.unique(keys)
         count = min(max(round(fraction * len(distinct)), fraction > 0), len(distinct) - 1)
         held = np.isin(keys, distinct[:count])
-        return Store(self.table, self.rows[~held]), Store(self.table, self.rows[held])
+        return replace(self, rows=self.rows[~held]), replace(self, rows=self.rows[held])

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from tercet.engine.folders import read_json, round_folders
+from tercet.engine.folders import round_folders
+from tercet.files import read_json
 from tercet.settings import STARTER_RUN
 
 PUBLIC_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tercet.data.records import Message, Prompt
 from tercet.engine import hardware, linear
-from tercet.engine.models import UNSTATED_CONTEXT, loading
+from tercet.engine.models import UNSTATED_CONTEXT, load_config, loading, remote_code
 from tercet.engine.networks import Network
 from tercet.engine.packing import Group
 from tercet.messages import UserError
@@ -36,8 +36,8 @@ class Reader:
 
     def __init__(self, name: str, max_length: int | None = None):
         with loading(name):
-            config = transformers.AutoConfig.from_pretrained(name)
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, truncation_side="left")
+            config = load_config(name)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, truncation_side="left", **remote_code())
         # RoBERTa and its kind count two positions that no token can have.
         positions = getattr(config, "max_position_embeddings", UNSTATED_CONTEXT) - 2
         self.tokenizer.model_max_length = min(self.tokenizer.model_max_length, positions, max_length or positions)
@@ -152,7 +152,7 @@ def read_classifier(name: str, labels: Sequence[str] = ()) -> Any:
     options = options | {"ignore_mismatched_sizes": True, "problem_type": None} if labels else {}
     with loading(name):
         model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, **options
+            name, dtype=torch.float32, output_loading_info=True, **options, **remote_code()
         )
     trunk = f"{model.base_model_prefix}."
     missing = [key for key in report["missing_keys"] if not labels or (key.startswith(trunk) and ".pooler." not in key)]

@@ -9,17 +9,13 @@ from pathlib import Path
 
 import psutil
 import torch
-from accelerate import PartialState
 
+from tercet.engine import processes
 from tercet.settings import Precision
 
 
-def processes() -> PartialState:
-    return PartialState(cpu=not torch.cuda.is_available())
-
-
 def device() -> torch.device:
-    return processes().device if torch.cuda.is_available() else torch.device("cpu")
+    return processes.state().device if torch.cuda.is_available() else torch.device("cpu")
 
 
 def compute_dtype(precision: Precision) -> torch.dtype:

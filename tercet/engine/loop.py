@@ -1,89 +1,95 @@
-"""The one training loop: data order, gradient accumulation, the optimiser, logs and the saved result."""
+"""The one training loop: gradient accumulation, the optimiser, checkpoints and the saved result."""
 
-import json
 import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import lru_cache
-from typing import Any, Generic, TypeVar
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.utils import reduce, set_seed
 from torch import Tensor, nn
 
-from tercet.data.store import Item, Store
-from tercet.engine import hardware, saving
-from tercet.engine.folders import Folder
+from tercet.data.store import stable_hash
+from tercet.engine import faults, hardware, parallel, processes, saving
+from tercet.engine.batches import Batches
+from tercet.engine.checkpoints import Checkpoints, State
+from tercet.engine.folders import CHECKPOINTS, Folder
+from tercet.engine.log import Log
+from tercet.engine.memory import Plan
 from tercet.engine.networks import Network
 from tercet.engine.packing import micro_batches
-from tercet.messages import UserError, progress
+from tercet.messages import RewardFailed, UserError, progress, say
 from tercet.settings import TrainSettings
 
 Example = TypeVar("Example")
 Metrics = dict[str, float]
 Measure = Callable[[nn.Module, list[Example]], dict[str, Tensor]]
 
-
-@lru_cache(maxsize=2)
-def _order(size: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(size)
-
-
-class Batches(Generic[Item]):
-    """The batch for each step. It depends on the seed and the step alone."""
-
-    def __init__(self, store: Store[Item], size: int, settings: TrainSettings, fill: bool = False):
-        """With `fill`, an epoch's last batch wraps around instead of coming up short."""
-        self.store, self.size, self.seed, self.fill = store, size, settings.seed, fill
-        self.per_epoch = math.ceil(len(store) / size)
-        self.steps = settings.max_steps or settings.epochs * self.per_epoch
-
-    def at(self, step: int) -> list[Item]:
-        epoch, index = divmod(step, self.per_epoch)
-        order = _order(len(self.store), self.seed, epoch)
-        end = (index + 1) * self.size
-        places = range(index * self.size, end if self.fill else min(end, len(order)))
-        return [self.store[order[place % len(order)]] for place in places]
+SAVE_SECONDS = 60
+SAVING_SHARE = 0.02  # of the time, at most
 
 
 class Trainer:
-    def __init__(self, network: Network, settings: TrainSettings, folder: Folder, rate: float, steps: int):
-        self.network, self.settings, self.folder, self.peak_rate, self.steps = (network, settings, folder, rate, steps)
-        self.accelerator = Accelerator(
-            cpu=network.device.type == "cpu",
-            mixed_precision="no",  # the networks choose their own, also outside training
-            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
-        )
-        self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    def __init__(
+        self, network: Network, settings: TrainSettings, folder: Folder, rate: float, batches: Batches[Any], plan: Plan
+    ):
+        self.network, self.settings, self.folder, self.plan = network, settings, folder, plan
+        self.peak_rate, self.steps, self.data = rate, batches.steps, batches.store.digest
+        self.parallel = parallel.Sharded(network) if plan.shard else parallel.Replicated(network)
+        self.whole = self.parallel.whole  # the network can be used only within this
+        if plan.activation_checkpointing:
+            parallel.checkpoint_activations(self.parallel.module)
+        self.parameters = [parameter for parameter in self.parallel.module.parameters() if parameter.requires_grad]
         self.optimiser = torch.optim.AdamW(self.parameters, rate, betas=(0.9, 0.95), weight_decay=0, fused=True)
-        self.wrapped = self.accelerator.prepare_model(network, device_placement=False)
+        self.checkpoints = Checkpoints(folder.path / CHECKPOINTS, plan.shard)
+        self.log = Log(folder.path, settings.track)
         self.tokens = 0
         self.seconds = 0.0
         self.taken = 0  # steps
+        self._saved = 0  # steps in the last checkpoint
+        self._is_mid_step = False
+        self._remembered: list[tuple[Any, str]] = []
+        self.remember(self, "steps", "taken", "tokens", "seconds")
+
+    def remember(self, owner: Any, *names: str) -> None:
+        """Keep these attributes in checkpoints. They may hold tensors, numbers and text, in lists and dicts."""
+        self._remembered += [(owner, name) for name in names]
+
+    def weights(self) -> list[Tensor]:
+        """This process's part of each trained weight."""
+        return list(map(parallel.local, self.parameters))
 
     def stop(self) -> None:
         """Make the step that is being taken the last."""
         self.steps = self.taken + 1
 
     def run(self, name: str, take_step: Callable[[int], Metrics], shown: Sequence[str]) -> None:
-        """Take every step, logging a row for each. The bar shows the metrics named in `shown`."""
-        self.accelerator.wait_for_everyone()
-        if self.accelerator.is_main_process:
-            self.folder.begin()
-            (self.folder.path / "metrics.jsonl").write_text("")
-        start = time.perf_counter()
-        with progress(name, self.steps, "step") as bar:
+        """Take the steps that are left, logging a row for each. The bar shows the metrics named in `shown`."""
+        self._resume()
+        signals, due = faults.Signals(), time.monotonic() + SAVE_SECONDS
+        with signals.held(), self._keeping_work(), progress(name, self.steps, "step", initial=self.taken) as bar:
             while (step := self.taken) < self.steps:
+                started = time.perf_counter()
+                self._seed(step)
                 rate = self.optimiser.param_groups[0]["lr"] = self._rate(step)
-                with self._keeping_model(step):
-                    metrics = take_step(step)
-                self.seconds, self.taken = time.perf_counter() - start, step + 1
-                self._log({"step": step + 1, **metrics, "learning_rate": rate, "seconds": self.seconds})
+                metrics = take_step(step)
+                self.seconds, self.taken = self.seconds + time.perf_counter() - started, step + 1
+                if not processes.rank():
+                    self.log.add({"step": step + 1, **metrics, "learning_rate": rate, "seconds": self.seconds})
+                self._is_mid_step = False
                 bar.set_postfix({key: f"{metrics[key]:.3g}" for key in shown}, refresh=False)
                 bar.update()
+                signal = max(processes.on_each(lambda: signals.received))
+                if signal or self._is_due(due):
+                    due = time.monotonic() + max(SAVE_SECONDS, self._save() / SAVING_SHARE)
+                if signal:
+                    say(f"saved after {self.taken} of {self.steps} steps; the same command goes on from there")
+                    self.log.end({})
+                    faults.exit_as(signal)
+        if signals.received:  # during the last save
+            faults.exit_as(signals.received)
 
     def accumulate(
         self,
@@ -98,68 +104,131 @@ class Trainer:
         It returns sums, which are divided by `count`, that of the whole batch. So no split of the batch,
         into micro-batches or over processes, changes the gradient.
         """
-        processes, rank = self.accelerator.num_processes, self.accelerator.process_index
-        mine = examples[rank::processes]
-        weight = 1 / count if mine else 0  # a process with no share still joins the gradient exchange
-        pieces = list(micro_batches(mine or examples[:1], tokens, hardware.micro_batch_tokens(self.network.dtype)))
+        self._is_mid_step = True
+        ranks, budget = processes.count(), hardware.micro_batch_tokens(self.network.dtype)
+        shares = [list(micro_batches(examples[rank::ranks], tokens, budget)) for rank in range(ranks)]
+        passes = [(piece, 1 / count) for piece in shares[processes.rank()]]
+        # Every process must join the exchange of gradients; and with shards, every pass of the others.
+        needed = max(map(len, shares)) if self.parallel.is_sharded else 1
+        passes += [([min(examples, key=tokens)], 0.0)] * (needed - len(passes))
         totals: Counter[str] = Counter()
-        for piece in pieces:
-            with nullcontext() if is_last and piece is pieces[-1] else self.accelerator.no_sync(self.wrapped):
-                sums = measure(self.wrapped, piece)
-                self.accelerator.backward(sums["loss"] * weight * processes)  # DDP averages over processes
+        for number, (piece, weight) in enumerate(passes, 1):
+            with self.parallel.passing(is_last and number == len(passes)):
+                sums = measure(self.parallel.module, piece)
+                (sums["loss"] * weight * ranks).backward()  # the exchange averages over processes
             totals.update({name: value.detach() * weight for name, value in sums.items()})
         self.tokens += sum(map(tokens, examples))
-        return {name: float(self.accelerator.reduce(value, "sum")) for name, value in totals.items()}
+        return {name: float(reduce(value, "sum")) for name, value in totals.items()}
 
     def update(
         self, examples: Sequence[Example], tokens: Callable[[Example], int], measure: Measure[Example], count: int
     ) -> Metrics:
         """Accumulate, and take one optimiser step."""
         means = self.accumulate(examples, tokens, measure, count, is_last=True)
-        norm = float(nn.utils.clip_grad_norm_(self.parameters, self.settings.max_gradient_norm, foreach=True))
-        if not math.isfinite(norm):
-            raise UserError("training diverged: the gradient is not finite; try a lower --learning-rate")
+        norm: Any = nn.utils.clip_grad_norm_(self.parameters, self.settings.max_gradient_norm, foreach=True)
+        norm = float(norm.full_tensor() if self.parallel.is_sharded else norm)
+        if not math.isfinite(norm + means["loss"]):
+            raise faults.not_finite(f"in step {self.taken + 1}, the loss or its gradient is")
         self.optimiser.step()
         self.optimiser.zero_grad()
         return {**means, "gradient_norm": norm}
 
     def finish(self, figures: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Measure the held-out figures, save the model, and return the summary."""
-        summary: dict[str, Any] = {}
-        if self.accelerator.is_main_process:
-            self.optimiser.state.clear()
+        self.optimiser.state.clear()
+        hardware.release_memory()
+        self._seed(self.steps)
+        with self._keeping_work(), self.whole():
+            summary = {"steps": self.steps, "tokens": self.tokens, **figures()}
+            if any(isinstance(value, float) and not math.isfinite(value) for value in summary.values()):
+                raise faults.not_finite("the held-out figures are")
             hardware.release_memory()
-            with self._keeping_model(self.steps):
-                summary = {"steps": self.steps, "tokens": self.tokens, **figures()}
-            hardware.release_memory()
-            saving.save(self.network, self.settings.model, self.folder.path)
-            summary |= {
-                "train_seconds": self.seconds,
-                "processes": self.accelerator.num_processes,
-                "precision": "bf16" if self.network.dtype == torch.bfloat16 else "fp32",
-                "peak_memory_gb": hardware.peak_memory_gb(),
-            }
-            self.folder.finish(summary)
-        self.accelerator.wait_for_everyone()
-        return summary
+            processes.on_main(lambda: saving.save(self.network, self.settings.model, self.folder.path))
+        summary |= {
+            "train_seconds": self.seconds,
+            "processes": processes.count(),
+            "precision": "bf16" if self.network.dtype == torch.bfloat16 else "fp32",
+            "peak_memory_gb": hardware.peak_memory_gb(),
+            "estimated_memory_gb": self.plan.gb,
+        }
+        self.log.end(summary)
+        return processes.on_main(lambda: self.folder.finish(summary))
+
+    def _is_due(self, time_due: float) -> bool:
+        if self.taken == self.steps:
+            return True
+        every = self.settings.save_every
+        return self.taken % every == 0 if every else processes.on_main(lambda: time.monotonic() > time_due)
+
+    def _state(self) -> State:
+        averages = [self.optimiser.state.get(parameter, {}) for parameter in self.parameters]
+        return {
+            "data": self.data,
+            "weights": self.weights(),
+            "optimiser": [{name: parallel.local(value) for name, value in of.items()} for of in averages],
+            "stage": {name: getattr(owner, name) for owner, name in self._remembered},
+        }
+
+    def _save(self) -> float:
+        """Returns the seconds that it took."""
+        started = time.monotonic()
+        if not all(processes.on_each(lambda: all(bool(weight.isfinite().all()) for weight in self.weights()))):
+            raise faults.not_finite(f"after step {self.taken}, the weights are")
+        if self.taken > self._saved:
+            processes.on_main(self.log.sync)
+            self.checkpoints.save(self.taken, self._state())
+            self._saved = self.taken
+        return time.monotonic() - started
+
+    def _restore(self, state: State) -> None:
+        if state["data"] != self.data:
+            raise UserError(f"the data has changed since the checkpoint in {self.folder.path}; choose another --out")
+        for parameter, weight, averages in zip(self.parameters, state["weights"], state["optimiser"], strict=True):
+            parallel.local(parameter).copy_(weight)
+            for name, saved in averages.items():
+                value = torch.zeros_like(parameter) if name != "step" else torch.zeros((), device=self.network.device)
+                parallel.local(value).copy_(saved)
+                self.optimiser.state[parameter][name] = value
+        for owner, name in self._remembered:
+            setattr(owner, name, state["stage"][name])
+
+    def _resume(self) -> None:
+        if saved := processes.on_main(self.checkpoints.latest):
+            processes.on_each(lambda: self._restore(self.checkpoints.load(saved)))
+            say(f"continuing from the checkpoint after {saved} steps")
+        self._saved = saved
+        processes.on_main(self.folder.begin)
+        processes.on_main(lambda: self.log.begin(saved, self.folder.record["settings"]))
 
     @contextmanager
-    def _keeping_model(self, steps: int) -> Iterator[None]:
-        """So that a fault such as a failed reward does not cost the steps taken."""
+    def _keeping_work(self) -> Iterator[None]:
+        """Say what is left of a run that ends in a fault. One such as a failed reward costs no whole step."""
+        kept = ""
         try:
-            yield
+            with faults.explaining_memory():
+                try:
+                    yield
+                except RewardFailed:
+                    if self.taken:
+                        kept = self._keep_model()
+                    raise
         except UserError as error:
-            if not steps or not self.accelerator.is_main_process:
-                raise
-            saving.save(self.network, self.settings.model, kept := self.folder.path / "interrupted")
-            raise UserError(f"{error}; the model after {steps} steps is in {kept}") from error
+            checkpoint = f"; the same command goes on from the checkpoint after {self._saved} steps" * bool(self._saved)
+            raise UserError(f"{error}{kept}{checkpoint}") from error
+
+    def _keep_model(self) -> str:
+        path = self.folder.path / "interrupted"
+        if not self._is_mid_step:
+            self._save()
+        with self.whole():
+            processes.on_main(lambda: saving.save(self.network, self.settings.model, path))
+        return f"; the model after {self.taken + self._is_mid_step} steps is in {path}"
+
+    def _seed(self, step: int) -> None:
+        """For a reward or loss that draws random numbers. Tercet's own draws have their own seeds."""
+        set_seed(stable_hash(f"{self.settings.seed} {step} {processes.rank()}") % 2**32)
 
     def _rate(self, step: int) -> float:
         """A short warm-up, then a straight line down."""
         warmup = (step + 1) / max(1, self.settings.warmup_share * self.steps)
         return self.peak_rate * min(warmup, 1 - (1 - self.settings.final_rate_share) * step / self.steps)
-
-    def _log(self, row: dict[str, Any]) -> None:
-        if self.accelerator.is_main_process:
-            with (self.folder.path / "metrics.jsonl").open("a", encoding="utf-8") as log:
-                log.write(json.dumps(row) + "\n")

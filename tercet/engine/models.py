@@ -1,7 +1,9 @@
 """Load policies and scorers, and make them trainable."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +18,20 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
 from tercet.engine import hardware, linear
+from tercet.engine.folders import CHECKPOINTS
 from tercet.engine.networks import Network, Policy, Scorer
 from tercet.engine.renderer import Renderer
+from tercet.files import read_json
 from tercet.messages import UserError, explain
-from tercet.settings import Precision
+from tercet.settings import REMOTE_CODE, Precision
 
 UNSTATED_CONTEXT = 2**16  # recurrent models state no limit
 FAR_LOGITS = 32
+
+
+def remote_code() -> dict[str, bool]:
+    """For every loader. Left unsaid, transformers would ask at the terminal whether to run a model's own code."""
+    return {"trust_remote_code": os.environ.get(REMOTE_CODE) == "1"}
 
 
 @contextmanager
@@ -31,6 +40,10 @@ def loading(name: str) -> Iterator[None]:
     path = Path(name)
     if not path.is_dir() and (path.exists() or path.is_absolute() or name[0] == "." or len(path.parts) > 2):
         raise UserError(f"no such model folder: {name}")
+    if (path / "settings.json").is_file():
+        read_json(path / "settings.json")  # refuses a newer format
+        if (path / CHECKPOINTS).is_dir() and not (path / "summary.json").is_file():
+            raise UserError(f"{name} is unfinished; run its command again to go on with it")
     if path.is_dir() and not any(path.glob("*config.json")):
         raise UserError(f"{name} holds no model: it has no config.json")
     verbosity = transformers.logging.get_verbosity()
@@ -43,6 +56,8 @@ def loading(name: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # the libraries raise many kinds, for a wrong name as for a damaged file
+        if "trust_remote_code" in str(error):
+            raise UserError(f"{name} comes with code of its own; to run that, pass --trust-remote-code") from None
         where = "" if path.is_dir() else " from the hub, and no folder has that name"
         raise UserError(f"cannot load the model {name}{where}: {explain(error)}") from error
     finally:
@@ -53,6 +68,11 @@ def _base_of(name: str) -> str:
     """The model under a peft adapter; for a whole model, itself."""
     adapter = find_adapter_config_file(name)
     return peft.PeftConfig.from_pretrained(name).base_model_name_or_path if adapter else name
+
+
+def load_config(name: str) -> Any:
+    with loading(name):
+        return transformers.AutoConfig.from_pretrained(_base_of(name), **remote_code())
 
 
 def _has_encoder(config: Any) -> bool:
@@ -70,8 +90,7 @@ def split_label(name: str) -> tuple[str, str]:
 
 
 def is_encoder(name: str) -> bool:
-    with loading(name):
-        return _has_encoder(transformers.AutoConfig.from_pretrained(_base_of(name)))
+    return _has_encoder(load_config(name))
 
 
 def is_writer(name: str) -> bool:
@@ -81,27 +100,26 @@ def is_writer(name: str) -> bool:
     with loading(name):
         if _base_of(name) != name:
             return peft.PeftConfig.from_pretrained(name).task_type != "SEQ_CLS"
-        return not _classifies(transformers.AutoConfig.from_pretrained(name))
+        return not _classifies(load_config(name))
 
 
 def is_decoder_scorer(name: str) -> bool:
     """Whether it is for `load_scorer`: neither an encoder, nor a classifier with several labels."""
     if split_label(name)[1]:
         return False
-    with loading(name):
-        config = transformers.AutoConfig.from_pretrained(_base_of(name))
-        return not _has_encoder(config) and not (_classifies(config) and config.num_labels > 1)
+    config = load_config(name)
+    return not _has_encoder(config) and not (_classifies(config) and config.num_labels > 1)
 
 
 def load_renderer(name: str, max_length: int | None = None, may_encode: bool = False) -> Renderer:
     """`may_encode` allows an encoder-decoder, which Tercet can prompt but not train."""
     with loading(name):
-        config = transformers.AutoConfig.from_pretrained(_base_of(name))
+        config = load_config(name)
         has_encoder = _has_encoder(config)
         if has_encoder and not (may_encode and config.is_encoder_decoder):
             raise UserError(f"{name} is a {config.model_type} model; Tercet needs a decoder-only model")
         has_own = not Path(name).is_dir() or any(Path(name).glob("tokenizer*"))
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_own else _base_of(name))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_own else _base_of(name), **remote_code())
         if tokenizer.eos_token is None or not tokenizer.encode("a", add_special_tokens=False):
             raise UserError(f"{name} has no tokenizer with an end-of-text token")
         unstated = min(tokenizer.model_max_length, UNSTATED_CONTEXT) if has_encoder else UNSTATED_CONTEXT
@@ -119,9 +137,20 @@ def _classifier_class(config: Any) -> Any:
     return type(name, (GenericForSequenceClassification, trunk.__base__), members)
 
 
-def read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = False) -> Any:
+def _in_four_bits(dtype: torch.dtype) -> dict[str, Any]:
+    if not find_spec("bitsandbytes"):
+        raise UserError("--load-in-4bit needs bitsandbytes: pip install bitsandbytes")
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    return {"quantization_config": config, "device_map": {"": hardware.device()}}
+
+
+def read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = False, four_bit: bool = False) -> Any:
     with loading(name):
         base = _base_of(name)
+        if base != name and four_bit:
+            raise UserError(f"--load-in-4bit needs a whole model, and {name} is an adapter")
         if base != name:  # merged, so that switching off a later adapter gives this model, not its base
             is_scorer = peft.PeftConfig.from_pretrained(name).task_type == "SEQ_CLS"
             model = read_weights(base, torch.float32, scorer, new_head or is_scorer)
@@ -129,7 +158,7 @@ def read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = F
             for parameter in merged.parameters():
                 parameter.data = parameter.data.to(dtype)
             return merged
-        config = transformers.AutoConfig.from_pretrained(name)
+        config = load_config(name)
         is_scorer = _classifies(config)
         if scorer and not new_head and not (is_scorer and config.num_labels == 1):
             raise UserError(f"{name} is not a reward model: it has no head that gives one score")
@@ -141,9 +170,13 @@ def read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = F
         loader = _classifier_class(config) if scorer else writer
         # transformers 5.17 silently leaves out the cap with its default attention.
         attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+        options = remote_code() | (_in_four_bits(dtype) if four_bit else {})
         model, report = loader.from_pretrained(
-            name, config=config, dtype=dtype, attn_implementation=attention, output_loading_info=True
+            name, config=config, dtype=dtype, attn_implementation=attention, output_loading_info=True, **options
         )
+        for layer in model.modules():  # in eval mode, bitsandbytes would repack a layer into a form with no gradient
+            if hasattr(layer, "support_avx512bf16_for_cpu"):
+                layer.support_avx512bf16_for_cpu = False
         missing = set(report["missing_keys"])
         if new_head and "score.weight" in missing:
             missing.remove("score.weight")
@@ -172,12 +205,13 @@ def _centre_head(policy: Policy, name: str) -> None:
     policy.model.get_output_embeddings().weight = nn.Parameter(centred, requires_grad=False)
 
 
-def load_policy(name: str, renderer: Renderer, precision: Precision, lora_rank: int | None = None) -> Policy:
+def load_policy(
+    name: str, renderer: Renderer, precision: Precision, lora_rank: int | None = None, four_bit: bool = False
+) -> Policy:
     """`lora_rank` is that of the training to come, if any; `make_trainable` starts it."""
     dtype = hardware.compute_dtype(precision)
-    model = read_weights(name, _weight_dtype(dtype, lora_rank), scorer=False).to(hardware.device())
-    stops = model.generation_config.eos_token_id
-    renderer.stop_ids |= set(stops if isinstance(stops, list) else [stops]) & renderer.control_ids
+    model = read_weights(name, _weight_dtype(dtype, lora_rank), scorer=False, four_bit=four_bit).to(hardware.device())
+    renderer.add_stops(model.generation_config.eos_token_id)
     policy = Policy(model.requires_grad_(False), renderer, dtype)
     is_rounded = dtype == torch.bfloat16 and lora_rank != 0 and abs(policy.mean_logit) > FAR_LOGITS
     if is_rounded and policy.packs and model.config.tie_word_embeddings:
@@ -188,19 +222,27 @@ def load_policy(name: str, renderer: Renderer, precision: Precision, lora_rank: 
     return policy
 
 
-def load_scorer(name: str, renderer: Renderer, precision: Precision, lora_rank: int | None = None) -> Scorer:
+def load_scorer(
+    name: str, renderer: Renderer, precision: Precision, lora_rank: int | None = None, four_bit: bool = False
+) -> Scorer:
     """With a `lora_rank`, a language model gets a new head to train. Without, a missing head is an error."""
     dtype = hardware.compute_dtype(precision)
-    model = read_weights(name, _weight_dtype(dtype, lora_rank), scorer=True, new_head=lora_rank is not None)
+    model = read_weights(
+        name, _weight_dtype(dtype, lora_rank), scorer=True, new_head=lora_rank is not None, four_bit=four_bit
+    )
     model.to(hardware.device()).score.float()
     scorer = Scorer(model.requires_grad_(False), renderer, dtype)
+    if lora_rank is None:
+        # transformers reads the last token that is not padding. TRL often pads with the end token, so skips that too.
+        is_adapter = _base_of(name) != name
+        scorer.padding = (renderer.tokenizer if is_adapter else model.config.get_text_config()).pad_token_id
     if lora_rank is None and scorer.packs:
         _for_inference(model, model.base_model, dtype)
     hardware.release_memory()
     return scorer
 
 
-def _adaptable(model: Any, heads: list[str]) -> list[str]:
+def _adaptable(model: Any, heads: Sequence[str]) -> list[str]:
     """The trunk's linear layers, less those that a Mamba mixer reads directly, bypassing any adapter."""
     is_mamba = any("Mamba" in type(layer).__name__ for layer in model.modules())
     return [
@@ -213,6 +255,18 @@ def _adaptable(model: Any, heads: list[str]) -> list[str]:
     ]
 
 
+def lora_config(model: Any, rank: int, task: str, heads: Sequence[str] = (), **more: Any) -> Any:
+    return peft.LoraConfig(
+        task_type=task,
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules=_adaptable(model, heads),
+        modules_to_save=[*heads] or None,
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
+        **more,
+    )
+
+
 def make_trainable(network: Network, lora_rank: int, new_tokens: list[int] | None = None) -> None:
     """Train a LoRA adapter and the embeddings of `new_tokens`; at rank 0, everything."""
     model = network.model
@@ -222,15 +276,11 @@ def make_trainable(network: Network, lora_rank: int, new_tokens: list[int] | Non
         names = {layer: name for name, layer in model.named_modules()}
         tables = [model.get_input_embeddings(), model.get_output_embeddings()] if new_tokens else []
         tables = {id(table.weight): table for table in reversed(tables)}.values()  # type: ignore[assignment]
-        config = peft.LoraConfig(
-            task_type="CAUSAL_LM" if isinstance(network, Policy) else "SEQ_CLS",
-            r=lora_rank,
-            lora_alpha=2 * lora_rank,
-            target_modules=_adaptable(model, network.heads),
-            modules_to_save=[*network.heads] or None,
-            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in names),
-            trainable_token_indices={names[table]: new_tokens for table in tables} or None,
+        task, rows = (
+            "CAUSAL_LM" if isinstance(network, Policy) else "SEQ_CLS",
+            {names[one]: new_tokens for one in tables},
         )
+        config = lora_config(model, lora_rank, task, network.heads, trainable_token_indices=rows or None)
         # Past nn.Module's bookkeeping: it wraps the same weights, which would be listed twice.
         network.__dict__["adapter"] = peft.get_peft_model(model, config).eval()
     else:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import torch
@@ -216,7 +217,11 @@ class Policy(PackedNetwork):
 class Scorer(PackedNetwork):
     """A reward model: one number for each reply, read at its last token."""
 
+    padding: int | None = None  # a token that is passed over, where the model was trained so
+
     def forward(self, groups: Sequence[Group]) -> Tensor:
+        if self.padding is not None:
+            groups = [Group(group.prompt, list(map(self._unpadded, group.replies))) for group in groups]
         with self.autocast():
             if self.packs:
                 states, paths = self.packed_states(groups)
@@ -224,6 +229,9 @@ class Scorer(PackedNetwork):
             else:
                 last = torch.stack([self._plain_probe(ids)[0, -1] for _, _, ids in self.sequences(groups)])
         return self.model.score(last.float())[:, 0]  # in fp32, or close scores would round to ties
+
+    def _unpadded(self, reply: list[int]) -> list[int]:
+        return [*dropwhile(lambda token: token == self.padding, reversed(reply))][::-1]
 
     def values(self, groups: Sequence[Group]) -> Tensor:
         """As a critic: the score before each reply token, reply after reply."""

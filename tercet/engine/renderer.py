@@ -1,7 +1,8 @@
 """Conversations to token ids. Every stage and the chat use this, so they cannot disagree."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import takewhile
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
@@ -79,18 +80,23 @@ class Renderer:
             endings.append(self._continue(whole[len(opened) :] if whole.startswith(opened) else rebuilt))
         return Group(self._encode(opened), endings)
 
-    def demonstration(self, messages: list[Message]) -> list[Group]:
+    def demonstration(self, messages: list[Message], on_cut: Callable[[], None] | None = None) -> list[Group]:
         """Sequences that train each reply after the very prompt that it would have in a chat.
 
-        Turns share one sequence, unless the template rewrites old turns.
+        Turns share one sequence, unless the template rewrites old turns. With `on_cut`, they end with the last
+        whole reply that fits the context: one that was cut short would teach not to stop.
         """
         groups: list[Group] = []
         for index, message in enumerate(messages):
             if message["role"] != "assistant" or not index:
                 continue
             turn = self.exchange(messages[:index], [message["content"]])
-            ids = turn.replies[0]
-            reply = ids[: ids.index(self.end_id) + 1] if self.end_id in ids else [*ids, self.end_id]
+            reply = self.until_end(turn.replies[0])
+            if on_cut and not groups:
+                self.check_fits(len(turn.prompt) + len(reply))
+            elif on_cut and len(turn.prompt) + len(reply) > self.context:
+                on_cut()
+                break
             so_far = groups[-1].prompt + groups[-1].replies[0] if groups else []
             if so_far and turn.prompt[: len(so_far)] == so_far:
                 between = turn.prompt[len(so_far) :]
@@ -100,6 +106,14 @@ class Renderer:
             else:
                 groups.append(Group(turn.prompt, [reply]))
         return groups
+
+    def until_end(self, reply_ids: list[int]) -> list[int]:
+        """A reply as a model would write it: with its end token, and nothing that the template puts after that."""
+        return [*takewhile(lambda token: token != self.end_id, reply_ids), self.end_id]
+
+    def add_stops(self, tokens: int | list[int] | None) -> None:
+        """Those of a model's generation config."""
+        self.stop_ids |= self.control_ids.intersection(tokens if isinstance(tokens, list) else [tokens])
 
     def decode(self, reply_ids: list[int], raw: bool = False) -> str:
         """The reply as text, without its stop token."""

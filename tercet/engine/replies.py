@@ -45,15 +45,16 @@ class Reply:
 Answered = tuple[Prompt, list[Reply]]
 
 
+def prepare_prompt(record: Prompt, renderer: Renderer, max_new_tokens: int) -> RenderedPrompt:
+    ids = renderer.ids_of(record)
+    renderer.check_fits(len(ids), reserved=max_new_tokens)
+    return RenderedPrompt(record, ids)
+
+
 def load_prompts(
     settings: DataSettings, renderer: Renderer, max_new_tokens: int
 ) -> tuple[Store[RenderedPrompt], Tally]:
-    def prepare(record: Prompt) -> RenderedPrompt:
-        ids = renderer.ids_of(record)
-        renderer.check_fits(len(ids), reserved=max_new_tokens)
-        return RenderedPrompt(record, ids)
-
-    return load(settings, "prompts", prepare)
+    return load(settings, "prompts", lambda record: prepare_prompt(record, renderer, max_new_tokens))
 
 
 def merit(is_finished: bool, score: float) -> tuple[bool, float]:

@@ -9,7 +9,7 @@ from tercet.engine.classifiers import MODERATION_LABELS, Classifier, Reader, loa
 from tercet.engine.models import is_decoder_scorer, load_renderer, load_scorer, split_label
 from tercet.engine.packing import Group
 from tercet.engine.user_code import import_function, is_function
-from tercet.messages import UserError
+from tercet.messages import RewardFailed, UserError
 from tercet.settings import Precision
 
 # For each prompt, its responses; the result has the same shape.
@@ -42,9 +42,9 @@ def _function_reward(name: str) -> Reward:
         try:
             scores = [float(score) for score in result]
         except Exception as error:  # a generator runs only now
-            raise UserError(f"the reward {name} should give a list of numbers: {error!r}") from error
+            raise RewardFailed(f"the reward {name} should give a list of numbers: {error!r}") from error
         if len(scores) != len(repeated):
-            raise UserError(f"the reward {name} gave {len(scores)} scores for {len(repeated)} responses")
+            raise RewardFailed(f"the reward {name} gave {len(scores)} scores for {len(repeated)} responses")
         each = iter(scores)
         return [[next(each) for _ in texts] for texts in responses]
 
@@ -74,7 +74,7 @@ def load_reward(name: str, precision: Precision, weight: float = 1.0) -> Reward:
     def reward(prompts: list[Prompt], responses: list[list[str]]) -> list[list[float]]:
         scores = unchecked(prompts, responses)
         if not all(map(math.isfinite, chain(*scores))):
-            raise UserError(f"the reward {name} gave a score that is not finite")
+            raise RewardFailed(f"the reward {name} gave a score that is not finite")
         return scores
 
     return reward

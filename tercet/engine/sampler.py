@@ -11,7 +11,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from tercet.engine import hardware
+from tercet.engine import faults, hardware
 from tercet.engine.decoding import Decoder, SlotDecoder
 from tercet.engine.graphs import GraphDecoder
 from tercet.engine.networks import Policy
@@ -59,7 +59,9 @@ def choose(logits: Tensor, requests: list[Request]) -> list[int]:
     tokens = torch.searchsorted(cumulative, draw * cumulative[:, -1:])[:, 0]
     if not all(request.temperature for request in requests):
         tokens = torch.where(temperature[:, 0] > 0, tokens, logits.argmax(dim=-1))
-    return tokens.tolist()
+    if -1 in (chosen := tokens.masked_fill(cumulative[:, -1].isnan(), -1).tolist()):
+        raise faults.not_finite("the model's probabilities are")
+    return chosen
 
 
 class Sampler:

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from tercet.engine.classifiers import Classifier, read_classifier
-from tercet.engine.folders import absolute
 from tercet.engine.models import read_weights
 from tercet.engine.networks import Network, Policy, Scorer
 from tercet.engine.renderer import Renderer
+from tercet.files import absolute, sync, writing
 
 
 def _padding_token(renderer: Renderer, vocabulary: int) -> str | None:
@@ -32,6 +32,13 @@ def _merged(network: Network, source: str, adapter: Path) -> Any:
 
 def save(network: Network, source: str, folder: Path) -> None:
     """Write whole fp32 weights, and any adapter beside them. `source` is the model that training began from."""
+    with writing(folder):
+        _write(network, source, folder)
+        for path in [*folder.iterdir(), *folder.glob("adapter/*")]:
+            sync(path)
+
+
+def _write(network: Network, source: str, folder: Path) -> None:
     model, tokenizer = network.model, network.tokenizer
     if isinstance(network, Scorer):
         tokenizer.pad_token = _padding_token(network.renderer, model.config.get_text_config().vocab_size)

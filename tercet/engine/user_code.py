@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tercet.messages import UserError
+from tercet.messages import RewardFailed, UserError
 
 
 def is_function(location: str) -> re.Match[str] | None:
@@ -35,6 +35,6 @@ def import_function(location: str) -> Callable[..., Any]:
         try:
             return getattr(module, name)(*arguments)
         except Exception as error:
-            raise UserError(f"{location} failed: {error!r}") from error
+            raise RewardFailed(f"{location} failed: {error!r}") from error
 
     return call

@@ -4,7 +4,7 @@ Threads that each ran torch would fight over the cores. Here their requests shar
 """
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from threading import Condition
 from typing import Any, TypeVar
 
@@ -19,8 +19,11 @@ class Worker:
         self._stepping: set[Sampler] = set()
         self._changed = Condition()
 
+    def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        return self._thread.submit(function, *arguments)
+
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return self._thread.submit(function, *arguments).result()
+        return self.submit(function, *arguments).result()
 
     def iterate(self, steps: Iterator[Result]) -> Iterator[Result]:
         """A long job, a step at a time. It runs only while the caller keeps asking."""

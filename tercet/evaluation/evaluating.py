@@ -12,7 +12,7 @@ from tercet.data.loading import load
 from tercet.data.records import Prompt, Text
 from tercet.data.store import Store
 from tercet.engine import hardware
-from tercet.engine.folders import was_trained_against, write_jsonl
+from tercet.engine.identity import was_trained_against
 from tercet.engine.models import load_policy, load_renderer
 from tercet.engine.moderator import load_moderator
 from tercet.engine.networks import Policy
@@ -25,6 +25,7 @@ from tercet.evaluation import following, judges, quality
 from tercet.evaluation.entrants import Entrant, load_entrants
 from tercet.evaluation.intervals import share
 from tercet.evaluation.win_rates import win_figures
+from tercet.files import write_jsonl
 from tercet.messages import UserError, progress
 from tercet.settings import DataSettings, EvaluateSettings
 

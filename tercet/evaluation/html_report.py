@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tercet.data.records import as_messages
-from tercet.engine.folders import read_json, read_jsonl, round_folders
+from tercet.engine.folders import round_folders
 from tercet.evaluation.charts import Line, chart
 from tercet.evaluation.report import describe, spread_lines
 from tercet.evaluation.tables import with_interval
+from tercet.files import read_json, read_jsonl, replacing
 
 Row = dict[str, Any]
 REPLIES = 24
@@ -134,4 +135,5 @@ def report(folder: Path) -> str:
 
 
 def write_report(folder: Path) -> None:
-    (folder / "report.html").write_text(report(folder), encoding="utf-8")
+    with replacing(folder / "report.html") as file:
+        file.write(report(folder).encode())

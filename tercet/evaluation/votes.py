@@ -6,17 +6,19 @@ from itertools import chain, combinations
 from statistics import fmean
 from typing import Any
 
-from tercet.data.layouts import as_comparison, parse
+from tercet.data.kinds import as_comparison
+from tercet.data.layouts import parse
 from tercet.data.records import Unusable
+from tercet.data.rows import Names
 from tercet.data.sources import read_rows
 from tercet.evaluation.win_rates import win_figures
 from tercet.messages import UserError, explain
 from tercet.settings import VoteSettings
 
 
-def _outcomes(row: Any) -> Iterator[tuple[tuple[str, str], float, int]]:
+def _outcomes(row: Any, names: Names | None) -> Iterator[tuple[tuple[str, str], float, int]]:
     """For each two models in a judgement: the second's share of wins, and by how much its replies are longer."""
-    record, models = as_comparison(parse(row)), row.get("models")
+    record, models = as_comparison(parse(row, names)), row.get("models")
     if not record.ranks or not isinstance(models, list) or len(models) != len(record.ranks):
         raise ValueError("a vote needs responses, ranks and models, with an entry for each reply")
     replies = defaultdict(list)
@@ -28,12 +30,12 @@ def _outcomes(row: Any) -> Iterator[tuple[tuple[str, str], float, int]]:
         yield (first, second), wins, round(fmean(other[1] - one[1] for one, other in pairs))
 
 
-def tally(rows: Iterable[tuple[str, Any]]) -> list[dict[str, Any]]:
+def tally(rows: Iterable[tuple[str, Any]], names: Names | None = None) -> list[dict[str, Any]]:
     """A row for each two models that have met. One judgement counts once, however many replies it ranks."""
     meetings = defaultdict(list)
     for place, row in rows:
         try:
-            for pair, *outcome in _outcomes(row):
+            for pair, *outcome in _outcomes(row, names):
                 meetings[pair].append(outcome)
         except (ValueError, Unusable) as error:
             raise UserError(f"{place}: {explain(error)}") from None
@@ -44,7 +46,8 @@ def tally(rows: Iterable[tuple[str, Any]]) -> list[dict[str, Any]]:
 
 
 def votes(settings: VoteSettings) -> Iterator[dict[str, Any]]:
-    rows = tally(chain.from_iterable(read_rows(source, "comparisons") for source in settings.data))
+    names = Names(settings.columns, settings.roles)
+    rows = tally(chain.from_iterable(read_rows(source, "comparisons", names) for source in settings.data), names)
     if not rows:
         raise UserError("no judgement there compares two different models")
     yield from rows

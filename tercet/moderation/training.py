@@ -9,6 +9,7 @@ import torch
 
 from tercet.data.loading import load
 from tercet.data.records import Text, Unusable
+from tercet.engine import memory
 from tercet.engine.classifiers import MODERATION_LABELS, Classifier, Reader, load_classifier
 from tercet.engine.folders import Folder
 from tercet.engine.moderator import flags
@@ -82,7 +83,9 @@ def train(settings: ModerationSettings, folder: Folder) -> dict[str, Any]:
     def prepare(record: Text) -> Judgement:
         return Thumb(reader.text(record.text), _label(record) in flagged, len(record.text))
 
+    plan = memory.plan(settings)
     texts, tally = load(settings, "texts", prepare)
+    split = texts.split(settings.eval_fraction)
     torch.manual_seed(settings.seed)
     classifier = load_classifier(settings.model, reader, settings.precision, "", MODERATION_LABELS, settings.lora_rank)
 
@@ -90,7 +93,7 @@ def train(settings: ModerationSettings, folder: Folder) -> dict[str, Any]:
         verdicts = [(row.judgement.is_up, bool(row.scores[0] > 0)) for row in rows]
         harmful = fmean(is_harmful for is_harmful, _ in verdicts) if rows else None
         return {
-            "rows": tally.counts() | {"held_out": len(rows)},
+            "rows": tally.counts() | {"held_out": len(split[1])},
             "flagged_labels": sorted(flagged),
             **share("accuracy", [is_harmful == is_flagged for is_harmful, is_flagged in verdicts]),
             "commonest_label": None if harmful is None else max(harmful, 1 - harmful),
@@ -100,4 +103,4 @@ def train(settings: ModerationSettings, folder: Folder) -> dict[str, Any]:
             **false_alarms(classifier),
         }
 
-    return fit(classifier, texts.split(settings.eval_fraction), settings, folder, figures)
+    return fit(classifier, split, settings, folder, plan, figures)

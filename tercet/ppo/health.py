@@ -1,10 +1,11 @@
 """Notice replies that degenerate while the reward rises, and keep the last policy from before they did."""
 
 import math
+from collections.abc import Callable
 from statistics import fmean
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from tercet.engine.loop import Metrics
 from tercet.messages import say
@@ -32,19 +33,21 @@ def _mean(rows: list[Metrics]) -> Metrics:
 class Health:
     """Compares the latest steps with the run's own first ones."""
 
-    def __init__(self, model: nn.Module, settings: PPOSettings):
+    STATE = ("history", "warnings", "collapse", "kept", "kept_step")
+
+    def __init__(self, weights: Callable[[], list[Tensor]], settings: PPOSettings):
         self.settings = settings
         self.window = min(math.ceil(EPISODES / settings.batch_size), MOST_STEPS)
         self.history: list[Metrics] = []
         self.warnings: dict[str, str] = {}
         self.collapse: str | None = None  # why the run should stop
-        self.weights = [] if settings.keep_going else [one for one in model.parameters() if one.requires_grad]
-        self.kept = [torch.empty_like(weight, device="cpu") for weight in self.weights]
+        self.weights = list if settings.keep_going else weights
+        self.kept = [torch.empty_like(weight, device="cpu") for weight in self.weights()]
         self.kept_step = 0
 
     def observe(self, metrics: Metrics) -> None:
         """Call with each rollout's metrics, before the update: they describe the weights as they are now."""
-        self.history.append(metrics)
+        self.history.append(dict(metrics))
         first = _mean(self.history[: max(1, min(self.window, MOST_FIRST_STEPS, len(self.history) - self.window))])
         now = _mean(self.history[-self.window :])
         signs = self._signs(first, now)
@@ -52,8 +55,8 @@ class Health:
         has_changed = self._changes(first, now) or self._changes(first, metrics)
         if not has_changed and max(*signs.values(), *self._signs(first, metrics).values()) < HEALTHY:
             self.kept_step = len(self.history) - 1
-            for kept, weight in zip(self.kept, self.weights, strict=True):
-                kept.copy_(weight.detach())
+            for kept, weight in zip(self.kept, self.weights(), strict=True):
+                kept.copy_(weight)
         if len(self.history) <= self.window:
             return
         collapses = [sign for sign in sorted(signs, key=signs.__getitem__, reverse=True) if signs[sign] >= 1]
@@ -69,8 +72,8 @@ class Health:
         """After a collapse, return to the last healthy weights."""
         if not self.collapse:
             return
-        for kept, weight in zip(self.kept, self.weights, strict=True):
-            weight.detach().copy_(kept)
+        for kept, weight in zip(self.kept, self.weights(), strict=True):
+            weight.copy_(kept)
         saved = f"the saved model is the last healthy one, from after {self.kept_step} steps"
         text = self.warnings["stopped"] = f"PPO stopped, because {self.collapse}; {saved}"
         say(f"{text}. Check what the reward pays for, raise --kl-coefficient, or pass --keep-going.")

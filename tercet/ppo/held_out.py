@@ -21,8 +21,7 @@ class HeldOut:
         """With the same random numbers each time, so that a change comes from the policy."""
         metrics = {}
         if self.prompts:
-            seeds = [f"held out {index}" for index in range(len(self.prompts))]
-            self.latest = self.explorer.explore(self.prompts, seeds, samples=1)
+            self.latest = self.explorer.rollout(self.prompts, "held out", samples=1)
             self.first = self.first or self.latest
             metrics = self.latest.metrics()
         names = [*FIGURES, *(name for name in metrics if name.startswith(IF_MEASURED))]

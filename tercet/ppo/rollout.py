@@ -7,12 +7,11 @@ from statistics import fmean
 from typing import NamedTuple
 
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor
 
 from tercet.data.checks import words
 from tercet.data.records import Prompt
-from tercet.engine import hardware
+from tercet.engine import processes
 from tercet.engine.loop import Metrics
 from tercet.engine.networks import Policy
 from tercet.engine.packing import Group
@@ -112,14 +111,12 @@ class Explorer:
             prompts=records,
         )
 
-    def rollout(self, prompts: list[RenderedPrompt], step: int) -> Episodes:
+    def rollout(self, prompts: list[RenderedPrompt], seed: str, samples: int) -> Episodes:
         """Each process explores its share of the prompts, and all receive all the episodes."""
-        processes = hardware.processes()
-        mine = range(processes.process_index, len(prompts), processes.num_processes)
-        seeds = [f"{self.settings.seed} {step} {index}" for index in mine]
-        share = [prompts[index] for index in mine]
-        parts = gather_object([self.explore(share, seeds, self.settings.samples_per_prompt)] if share else [])
-        fields = zip(*parts, strict=True)
+        mine = processes.share(range(len(prompts)))
+        share, seeds = [prompts[index] for index in mine], [f"{seed} {index}" for index in mine]
+        parts = processes.on_each(lambda: self.explore(share, seeds, samples) if share else None)
+        fields = zip(*filter(None, parts), strict=True)
         return Episodes._make(torch.cat(field) if torch.is_tensor(field[0]) else [*chain(*field)] for field in fields)
 
     def _reference_log_probs(self, groups: list[Group]) -> Tensor:

@@ -8,20 +8,25 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from random import Random
 from statistics import fmean
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from accelerate.utils import set_seed
 from torch import Tensor, nn
 
-from tercet.engine.folders import Folder, write_jsonl
-from tercet.engine.loop import Batches, Metrics, Trainer
-from tercet.engine.models import load_policy, load_renderer, load_scorer, make_trainable
+from tercet.engine import memory, processes
+from tercet.engine.batches import Batches
+from tercet.engine.folders import Folder
+from tercet.engine.loop import Metrics, Trainer
+from tercet.engine.models import load_policy, load_renderer, load_scorer, make_trainable, split_label
 from tercet.engine.networks import Policy
 from tercet.engine.replies import load_prompts
 from tercet.engine.rewards import Mixture
 from tercet.engine.texts import load_texts
 from tercet.engine.user_code import import_function, is_function
 from tercet.evaluation.stages import stage
+from tercet.files import write_jsonl
 from tercet.messages import UserError, say
 from tercet.ppo import losses
 from tercet.ppo.health import Health
@@ -74,15 +79,26 @@ def load_objective(location: str | None) -> PolicyLoss:
     return objective
 
 
+def needs_reference(settings: PPOSettings) -> bool:
+    """Otherwise the reference is the policy with its adapter switched off."""
+    return not settings.lora_rank or settings.reference not in (None, settings.model)
+
+
+def plan_memory(settings: PPOSettings) -> memory.Plan:
+    models = [split_label(name)[0] for name in settings.reward if not is_function(name)]
+    critic = models[0] if models and settings.critic == "separate" else None
+    return memory.plan(settings, critic, models, needs_reference(settings))
+
+
 def load_reference(policy: Policy, settings: PPOSettings) -> Policy | None:
-    name = settings.reference or settings.model
-    if settings.lora_rank and name == settings.model:
+    if not needs_reference(settings):
         return None
+    name = settings.reference or settings.model
     renderer = load_renderer(name)
     if renderer.tokenizer.get_vocab() != policy.renderer.tokenizer.get_vocab():
         raise UserError(f"the reference {name} has another vocabulary than {settings.model}")
     # Loaded just as the policy is, so that equal weights give a KL of exactly 0.
-    return load_policy(name, renderer, settings.precision, settings.lora_rank)
+    return load_policy(name, renderer, settings.precision, settings.lora_rank, settings.load_in_4bit)
 
 
 def add_value_function(policy: Policy, settings: PPOSettings) -> None:
@@ -96,7 +112,7 @@ def add_value_function(policy: Policy, settings: PPOSettings) -> None:
         raise UserError(f"--critic separate reads the policy's tokens, and {name} has another vocabulary")
     if renderer.context < policy.renderer.context:
         raise UserError(f"--critic separate needs --max-length {renderer.context}, the context of {name}")
-    policy.critic = load_scorer(name, renderer, settings.precision, settings.lora_rank)
+    policy.critic = load_scorer(name, renderer, settings.precision, settings.lora_rank, settings.load_in_4bit)
     make_trainable(policy.critic, settings.lora_rank)
 
 
@@ -106,29 +122,34 @@ def train(settings: PPOSettings, folder: Folder) -> dict[str, Any]:
     for warning in (doubts := length_warnings(settings.reward)):
         say(f"warning: {warning}")
     renderer = load_renderer(settings.model, settings.max_length)
+    plan = plan_memory(settings)
     prompts, tally = load_prompts(settings, renderer, settings.max_new_tokens)
     training, unseen = prompts.split(settings.eval_fraction)
     pretraining = Pretraining(load_texts(settings.ptx_data, renderer), settings) if settings.ptx_data else None
     objective = load_objective(settings.loss)
+    set_seed(settings.seed)  # for a reward that draws random numbers
     reward = Mixture(settings.reward, settings.reward_weights, settings.precision)
     torch.manual_seed(settings.seed)
-    policy = load_policy(settings.model, renderer, settings.precision, settings.lora_rank)
+    policy = load_policy(settings.model, renderer, settings.precision, settings.lora_rank, settings.load_in_4bit)
     make_trainable(policy, settings.lora_rank)
     add_value_function(policy, settings)
     explorer = Explorer(policy, load_reference(policy, settings), reward, settings)
     batches = Batches(training, settings.batch_size // settings.samples_per_prompt, settings, fill=True)
-    trainer = Trainer(policy, settings, folder, settings.peak_rate(LORA_RATE), batches.steps)
-    health, held_out = Health(policy.model, settings), HeldOut(explorer, unseen)
-    kl_coefficient, eval_every = settings.kl_coefficient, settings.eval_every or max(10, batches.steps // 20)
+    held_out, eval_every = HeldOut(explorer, unseen), settings.eval_every or max(10, batches.steps // 20)
+    before = held_out.figures("_before")
+    trainer = Trainer(policy, settings, folder, settings.peak_rate(LORA_RATE), batches, plan)
+    health, kl = Health(trainer.weights, settings), SimpleNamespace(coefficient=settings.kl_coefficient)
+    trainer.remember(health, *Health.STATE)
+    trainer.remember(kl, "coefficient")
 
     def take_step(step: int) -> Metrics:
-        nonlocal kl_coefficient
-        episodes = explorer.rollout(batches.at(step), step)
+        with trainer.whole():
+            episodes = explorer.rollout(batches.at(step), f"{settings.seed} {step}", settings.samples_per_prompt)
         metrics = episodes.metrics()
         health.observe(metrics)
         if health.collapse:
             trainer.stop()
-        rollout, fit = assign_credit(episodes, settings, kl_coefficient)
+        rollout, fit = assign_credit(episodes, settings, kl.coefficient)
         # Advantages are whitened, so with large rewards an unscaled value loss would take over the shared trunk.
         value_weight = settings.value_coefficient / max(1.0, fit["return_variance"])
         loss = partial(summed_loss, settings=settings, objective=objective, value_weight=value_weight)
@@ -138,18 +159,19 @@ def train(settings: PPOSettings, folder: Folder) -> dict[str, Any]:
             tokens = sum(experience.per_token.shape[1] for experience in batch)
             updates.append(trainer.update(batch, lambda experience: experience.group.tokens, loss, tokens) | ptx)
         metrics |= fit | {name: fmean(row[name] for row in updates) for name in updates[0]}
-        metrics["kl_coefficient"] = kl_coefficient
+        metrics["kl_coefficient"] = kl.coefficient
         if target := settings.kl_target:
             # The KL starts at 0, and a coefficient that vanished while it climbed would let it overshoot.
             rate = settings.kl_rate if any(row["kl"] > target for row in health.history) else settings.kl_rate / 8
-            kl_coefficient = losses.adapted_kl_coefficient(kl_coefficient, metrics["kl"], target, rate)
+            kl.coefficient = losses.adapted_kl_coefficient(kl.coefficient, metrics["kl"], target, rate)
         if unseen and (step + 1) % eval_every == 0 and step + 1 < trainer.steps:
-            metrics |= {name: value for name, value in held_out.figures().items() if value is not None}
+            with trainer.whole():
+                metrics |= {name: value for name, value in held_out.figures().items() if value is not None}
         return metrics
 
     def figures() -> dict[str, Any]:
         after = held_out.figures()
-        write_jsonl(folder.path / "replies.jsonl", held_out.replies())
+        processes.on_main(lambda: write_jsonl(folder.path / "replies.jsonl", held_out.replies()))
         return {
             "episodes": trainer.steps * settings.batch_size,
             "rows": tally.counts() | {"held_out": len(unseen)},
@@ -160,7 +182,6 @@ def train(settings: PPOSettings, folder: Folder) -> dict[str, Any]:
             "warnings": doubts + list(health.warnings.values()),
         }
 
-    before = held_out.figures("_before")
     trainer.run("ppo", take_step, shown=["reward", "kl", "length"])
     health.roll_back()
     return trainer.finish(figures)

@@ -13,12 +13,12 @@ from typing import Any
 from tercet.data.records import Prompt, TaskItem, Unusable
 from tercet.engine import hardware
 from tercet.engine.choices import model_choices
-from tercet.engine.folders import write_jsonl
 from tercet.engine.models import load_policy, load_renderer
 from tercet.engine.networks import Policy
 from tercet.engine.renderer import Renderer
 from tercet.engine.rewards import Reward, load_reward
 from tercet.engine.sampler import Request, Sampler
+from tercet.files import write_jsonl
 from tercet.messages import UserError, progress, say
 from tercet.prompting import results
 from tercet.prompting.drafts import Budget, Draft

@@ -57,17 +57,18 @@ class Draft:
 
     def text(self) -> str:
         """The whole reply so far."""
-        text = (self.written + self._cut(self.request.tokens)[0]).strip()
+        text = (self.written + self.cut(self.request.tokens)[0]).strip()
         return text if self.request.done else text.rstrip("\ufffd")  # half a character so far
 
     def answer(self) -> str:
         """The reply without the words that the pattern wrote, and without any working."""
-        return self._cut(self.request.tokens)[0].strip()
+        return self.cut(self.request.tokens)[0].strip()
 
     def _has_ended(self, tokens: list[int]) -> bool:
-        return self._cut(tokens)[1]
+        return self.cut(tokens)[1]
 
-    def _cut(self, tokens: list[int]) -> tuple[str, bool]:
+    def cut(self, tokens: list[int]) -> tuple[str, bool]:
+        """The tokens as text, up to where the reply ends; and whether it does."""
         pattern, renderer = self.template.pattern, self.renderer
         is_free = self.is_working or pattern.once  # a list of steps or questions takes several lines
         markers = self.template.end_markers(renderer, is_free)

@@ -13,7 +13,7 @@ from torch.nn.functional import normalize
 
 from tercet.data.records import TaskItem
 from tercet.engine import hardware
-from tercet.engine.models import loading
+from tercet.engine.models import loading, remote_code
 from tercet.messages import UserError
 from tercet.prompting.tasks import Task
 from tercet.settings import EMBEDDER, Selection
@@ -25,8 +25,8 @@ BATCH = 64
 @lru_cache(maxsize=1)
 def _embedder(name: str) -> tuple[Any, Any]:
     with loading(name):
-        model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
-        return transformers.AutoTokenizer.from_pretrained(name), model.to(hardware.device())
+        model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, **remote_code())
+        return transformers.AutoTokenizer.from_pretrained(name, **remote_code()), model.to(hardware.device())
 
 
 @lru_cache(maxsize=8)

@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 from tercet.data.journal import Journal
-from tercet.data.layouts import as_task_item, parse
+from tercet.data.kinds import as_task_item
+from tercet.data.layouts import parse
 from tercet.data.records import TaskItem, Unusable
 from tercet.messages import UserError, explain, quiet
 from tercet.prompting.tasks import BUILT_IN, Task, load_task, merged

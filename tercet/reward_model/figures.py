@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tercet.data.store import Store
 from tercet.engine.classifiers import Classifier
-from tercet.engine.folders import read_json
 from tercet.engine.networks import Scorer
 from tercet.evaluation.intervals import auc, mean_interval, wilson
+from tercet.files import read_json
 from tercet.reward_model.judgements import Judgement, Ranking, Thumb
 
 Figures = dict[str, Any]
@@ -30,7 +30,7 @@ def score_all(scorer: Scorer | Classifier, judgements: Store[Judgement]) -> list
     with scorer.frozen():
         chunks = (scorer.infer([one.group for one in chunk]) for chunk in judgements.chunks(64))  # type: ignore[misc]
         scores = [torch.tensor(row) - scorer.offset for chunk in chunks for row in chunk]
-    return list(map(Scored, judgements, scores, judgements.column("key"), judgements.column("source")))
+    return list(map(Scored, judgements, scores, judgements.conversations(), judgements.column("source")))
 
 
 def _of_rankings(rows: list[Scored]) -> Figures:

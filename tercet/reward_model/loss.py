@@ -4,12 +4,17 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 
-def ranking_loss(scores: Tensor, better: Tensor) -> Tensor:
-    """The mean of -log sigmoid(winner - loser) over one ranking's pairs, so each ranking weighs the same.
+def margins(scores: Tensor, better: Tensor) -> Tensor:
+    """The winner's score less the loser's, for each verdict.
 
-    scores: [K]. better: [K, K], true where reply i beats reply j; a tie is in neither order.
+    scores: [K]. better: [K, K], how often reply i beat reply j: in a ranking, once or never. A tie is in neither order.
     """
-    return -logsigmoid(scores[:, None] - scores)[better].mean()
+    return (scores[:, None] - scores).flatten().repeat_interleave(better.flatten().long())
+
+
+def ranking_loss(scores: Tensor, better: Tensor) -> Tensor:
+    """The mean of -log sigmoid(winner - loser) over one ranking's pairs, so each ranking weighs the same."""
+    return -logsigmoid(margins(scores, better)).mean()
 
 
 def thumb_loss(score: Tensor, is_up: bool) -> Tensor:
@@ -19,4 +24,4 @@ def thumb_loss(score: Tensor, is_up: bool) -> Tensor:
 
 def pair_accuracy(scores: Tensor, better: Tensor) -> Tensor:
     """The share of one ranking's pairs that the scores put in order. Equal scores count as half."""
-    return ((scores[:, None] - scores)[better].sign().mean() + 1) / 2
+    return (margins(scores, better).sign().mean() + 1) / 2

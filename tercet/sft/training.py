@@ -1,27 +1,44 @@
 """Maximise the likelihood of the assistant's tokens, its end token included."""
 
 import math
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tercet.data.loading import load
+from tercet.data.loading import Tally, load
 from tercet.data.records import Demonstration, assistant, user
 from tercet.data.store import Store
+from tercet.engine import memory
+from tercet.engine.batches import Batches
 from tercet.engine.folders import Folder
-from tercet.engine.loop import Batches, Metrics, Trainer
+from tercet.engine.loop import Metrics, Trainer
 from tercet.engine.models import load_policy, load_renderer, make_trainable
 from tercet.engine.networks import Policy
 from tercet.engine.packing import Group
+from tercet.engine.renderer import Renderer
 from tercet.engine.sampler import Request, Sampler
 from tercet.engine.texts import mean_loss
 from tercet.evaluation.stages import stage
 from tercet.settings import SFTSettings
 
 LORA_RATE = 1e-3
+MEASURED = 1000  # held-out demonstrations
 STOP_RATE_PROMPTS = 64
+
+
+def prepare(record: Demonstration, renderer: Renderer) -> list[Group]:
+    def note_cut() -> None:
+        record.shortened = f"cut after the last reply within {renderer.context} tokens"
+
+    return renderer.demonstration(record.messages, note_cut)
+
+
+def load_demonstrations(settings: SFTSettings) -> tuple[Renderer, Store[list[Group]], Tally]:
+    renderer = load_renderer(settings.model, settings.max_length)
+    return renderer, *load(settings, "demonstrations", partial(prepare, renderer=renderer))
 
 
 def summed_loss(policy: nn.Module, groups: list[Group]) -> dict[str, Tensor]:
@@ -55,35 +72,31 @@ def untrained_tokens(policy: Policy) -> list[int]:
 @stage
 def train(settings: SFTSettings, folder: Folder) -> dict[str, Any]:
     """Write the fine-tuned model to `settings.out`, and return its summary."""
-    renderer = load_renderer(settings.model, settings.max_length)
-
-    def prepare(record: Demonstration) -> list[Group]:
-        groups = renderer.demonstration(record.messages)
-        renderer.check_fits(max(group.longest for group in groups))  # cut short, it would teach not to stop
-        return groups
-
-    demonstrations, tally = load(settings, "demonstrations", prepare)
-    training, held_out = demonstrations.split(settings.eval_fraction)
+    plan = memory.plan(settings)
+    renderer, demonstrations, tally = load_demonstrations(settings)
+    training, unseen = demonstrations.split(settings.eval_fraction)
+    held_out = unseen.spread(MEASURED)
     torch.manual_seed(settings.seed)
-    policy = load_policy(settings.model, renderer, settings.precision, settings.lora_rank)
+    policy = load_policy(settings.model, renderer, settings.precision, settings.lora_rank, settings.load_in_4bit)
     loss_before = mean_loss(policy, held_out)
     make_trainable(policy, settings.lora_rank, untrained_tokens(policy))
     batches = Batches(training, settings.batch_size, settings)
-    trainer = Trainer(policy, settings, folder, settings.peak_rate(LORA_RATE), batches.steps)
+    trainer = Trainer(policy, settings, folder, settings.peak_rate(LORA_RATE), batches, plan)
 
     def take_step(step: int) -> Metrics:
         groups = [group for groups in batches.at(step) for group in groups]
         labels = sum(len(group.trained(group.replies[0])) for group in groups)
         metrics = trainer.update(groups, lambda group: group.tokens, summed_loss, labels)
         ends_an_epoch = (step + 1) % batches.per_epoch == 0 and step + 1 < batches.steps
-        if ends_an_epoch and (loss := mean_loss(policy, held_out)) is not None:
-            metrics["held_out_loss"] = loss
+        if ends_an_epoch and held_out:
+            with trainer.whole():
+                metrics["held_out_loss"] = mean_loss(policy, held_out) or 0.0
         return metrics
 
     trainer.run("sft", take_step, shown=["loss"])
     return trainer.finish(
         lambda: {
-            "rows": tally.counts() | {"held_out": len(held_out)},
+            "rows": tally.counts() | {"held_out": len(unseen)},
             "held_out_loss_before": loss_before,
             "held_out_loss": mean_loss(policy, held_out),
             "stop_rate": stop_rate(policy, held_out, settings.max_new_tokens),

@@ -1,0 +1,67 @@
+"""What keeps several processes in step. With one process, each of these just does the work."""
+
+import atexit
+import gc
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch.distributed as distributed
+from accelerate import PartialState
+from torch import cuda
+
+from tercet.messages import UserError
+
+Result = TypeVar("Result")
+
+
+def state() -> PartialState:
+    return PartialState(cpu=not cuda.is_available())
+
+
+def count() -> int:
+    return state().num_processes
+
+
+def rank() -> int:
+    return state().process_index
+
+
+@cache
+def _patient_group() -> Any:
+    """For waits of any length, as while people rank. gloo still notices at once when a process dies."""
+    atexit.register(_leave)
+    return distributed.new_group(backend="gloo", timeout=timedelta(days=7))
+
+
+def _leave() -> None:
+    """A group's threads would abort the process if they outlived Python."""
+    _patient_group.cache_clear()
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+    gc.collect()
+
+
+def on_each(work: Callable[[], Result]) -> list[Result]:
+    """Every process's result, on every process. A fault on one is raised on all, so none is left waiting."""
+    if count() == 1:
+        return [work()]
+    group, outcomes = _patient_group(), [None] * count()
+    try:
+        outcome: Any = work()
+    except UserError as error:
+        outcome = error
+    distributed.all_gather_object(outcomes, outcome, group)
+    if fault := next((one for one in outcomes if isinstance(one, UserError)), None):
+        raise fault
+    return outcomes  # type: ignore[return-value]
+
+
+def on_main(work: Callable[[], Result]) -> Result:
+    return on_each(lambda: None if rank() else work())[0]  # type: ignore[return-value]
+
+
+def share(items: Sequence[Result]) -> Sequence[Result]:
+    """This process's run of the items. Joined in the order of the processes, the shares give the items back."""
+    return items[len(items) * rank() // count() : len(items) * (rank() + 1) // count()]
