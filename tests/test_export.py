@@ -130,6 +130,6 @@ def test_trl_trains_tercets_models_and_ppo_takes_trls(
     theirs = scorer(**tokenizer.apply_chat_template(turns, return_tensors="pt").to(scorer.device)).logits
     close(load_reward(str(reward), "fp32")([Prompt(prompt="say red")], [["good cat"]]), theirs)
 
-    flags = ["--max-steps=12", "--max-new-tokens=6", "--learning-rate=0.005"]
+    flags = ["--max-steps=12", "--max-new-tokens=6", "--learning-rate=0.005", "--keep-going"]  # one reply suits all
     call("ppo", "--model", sft, "--reward", reward, "--data", demonstrations, *flags, "--out", tmp_path / "ppo")
     assert share_good(tmp_path / "ppo", demonstrations) > share_good(sft, demonstrations) + 0.15

@@ -25,7 +25,7 @@ from tercet.messages import UserError, progress, say
 from tercet.reward_model.judgements import Judgement, Ranking, load_judgements
 from tercet.settings import DPOSettings
 
-LORA_RATE = 1e-4
+LORA_RATE = 2e-4
 MEASURED = 1000  # held-out rankings
 PAIRS_AT_ONCE = 8
 SAVE_STEPS = 50

@@ -48,10 +48,14 @@ def release_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def gpu_batch_tokens(memory: float) -> int:
+    return 8192 if memory > 60e9 else 2048
+
+
 def micro_batch_tokens(dtype: torch.dtype) -> int:
     """Enough tokens to keep the matrix multiplies busy; more would only cost memory."""
     if torch.cuda.is_available():
-        return 8192 if torch.cuda.get_device_properties(device()).total_memory > 60e9 else 2048
+        return gpu_batch_tokens(torch.cuda.get_device_properties(device()).total_memory)
     return 896 if dtype == torch.bfloat16 else 448
 
 
