@@ -89,7 +89,7 @@ class ConvertSettings(DataSettings):
     """Print the data as Tercet's records, or as TRL's, in JSONL."""
 
     as_: Use | None = None
-    """demonstrations, comparisons (thumbs too), prompts or texts (default: what the first record is)."""
+    """demonstrations, comparisons (thumbs too), prompts or texts (default: what the first records are)."""
     to: Literal["tercet", "trl"] = "tercet"
     """tercet or trl, whose trainers take a ranking as its pairs."""
 
@@ -99,7 +99,7 @@ class CheckSettings(DataSettings):
     """Report what training would make of the data."""
 
     as_: Use | None = None
-    """demonstrations, comparisons (thumbs too), prompts or texts (default: what the first record is)."""
+    """demonstrations, comparisons (thumbs too), prompts or texts (default: what the first records are)."""
     model: Location = STARTER_MODEL
     """Whose tokenizer and chat template to use."""
     max_length: Count | None = 1024

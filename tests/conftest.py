@@ -7,12 +7,18 @@ os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from threads
 
 from hypothesis import settings
-from tiny import CHATML, chat, make_encoder, make_model, make_tokenizer, write_rows
+from tiny import CHATML, chat, make_encoder, make_model, make_tokenizer, no_chart, write_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 COLOURS = ["red", "blue", "green", "one", "two", "cat", "mat", "sir"]
+
+
+@pytest.fixture(autouse=True)
+def charts(request, monkeypatch):
+    if request.path.stem not in ("test_runs", "test_browser"):
+        monkeypatch.setattr("tercet.evaluation.html_report.chart", no_chart)
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import tiny
 
+from tercet.evaluation import html_report
+
 
 def attempt(command, out, seconds):
     """Forked, so that the libraries are imported only once. Returns whether it finished."""
@@ -36,6 +38,7 @@ def attempt(command, out, seconds):
 
 
 def main(folder, wanted, command):
+    html_report.chart = tiny.no_chart
     with redirect_stdout(sys.stderr):
         tiny.call(*command, "--out", folder / "unbroken")  # here, so that the forks find everything imported
     started = time.monotonic()

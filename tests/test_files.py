@@ -62,6 +62,11 @@ def test_files_as_people_save_them(tmp_path, name):
     assert read(tmp_path / name, "demonstrations")[0] == RECORDS
 
 
+def test_a_null_character_in_a_cell_is_text(tmp_path):
+    (tmp_path / "rows.csv").write_bytes(b"text,label\na\0b,1\n")
+    assert read(tmp_path / "rows.csv", "texts")[0] == [{"text": "a\0b", "label": "1"}]
+
+
 def test_a_workbook_is_read_from_the_sheet_with_data(tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["Notes"])

@@ -87,6 +87,7 @@ def test_comparisons_put_the_best_first(rows, row, changes):
 def test_scored_rows_of_one_prompt_are_one_ranking_wherever_they_lie(rows, column, values):
     asked = "q\n<extra_id_1>Assistant\na\n<extra_id_1>User\nr"
     scored = [{"prompt": asked, "response": text, column: value} for text, value in zip("abcd", values, strict=True)]
+    scored[3]["prompt"] = asked.replace("q", " q ")
     records, tally = read(rows(*scored[:2], scored[0] | {"prompt": "alone"}, *scored[2:]), "judgements")
     assert records == [{"prompt": chat("q", "a", "r"), "responses": [*"abcd"], "ranks": [2, 0, 2, 1]}]
     assert (tally.counts(), tally.refusal(0)) == ({"read": 5, "kept": 4, "dropped": 1}, None)
@@ -139,6 +140,7 @@ def test_a_support_export_becomes_conversations(rows, order, time):
         ({"answer": "a", "topic": "q"}, {}, "no known layout"),
         ({"prompt": "q", "answer": "a"}, {"columns": "answr=response"}, "answr, and the data has no such column"),
         ({"prompt": "q"}, {"columns": "prompt=Frage"}, "should be YOUR_NAME=NAME"),
+        ({"prompt": None, "chosen": "It is a", "rejected": "It is b"}, {}, "1 with no user text"),
         ({"messages": [*chat("q"), CALL]}, {}, "1 with a tool call"),
         (PAIR | {"format_version": 2}, {}, "line 1: .* format version 2, .* upgrade Tercet"),
     ],

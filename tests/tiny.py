@@ -182,6 +182,11 @@ def refusal(capsys, *arguments):
     return f"{stop.value.code} {capsys.readouterr().err}"
 
 
+def no_chart(*_, **__):
+    """In the place of a report's charts, which take longer to draw than a tiny model takes to train."""
+    return ""
+
+
 def outcome(folder):
     """A stage's weights, and its log without the timings."""
     return load_file(folder / "model.safetensors"), [row | {"seconds": 0} for row in read_metrics(folder)]

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from itertools import permutations
+from itertools import islice, permutations
+from statistics import mode
 from typing import Any
 
 from tercet.data import starter
@@ -19,7 +20,7 @@ USES: dict[type, Use] = {Comparison: "comparisons", Rating: "comparisons", Promp
 
 
 def own_use(settings: DataSettings) -> Use:
-    """What the first usable record is."""
+    """What most of the first records are."""
     source, names = settings.data[0], Names(settings.columns, settings.roles)
     if source in starter.NAMES:
         return "demonstrations" if source == "starter" else "prompts"
@@ -27,8 +28,8 @@ def own_use(settings: DataSettings) -> Use:
         raise UserError("a pipe can be read only once, so it needs --as")
     with quiet():
         entries = read_entries(read_rows(source, "texts" if source.endswith(".txt") else "", names), names)
-        first = next((entry.record for entry in entries if not isinstance(entry.record, Unusable)), None)
-    return USES.get(type(first), "demonstrations")
+        kinds = (type(entry.record) for entry in entries if not isinstance(entry.record, Unusable))
+        return mode([USES.get(kind, "demonstrations") for kind in islice(kinds, 20)] or ["demonstrations"])
 
 
 def for_trl(record: AnyRecord) -> Iterator[dict[str, Any]]:

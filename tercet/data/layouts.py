@@ -81,6 +81,8 @@ def _scored_list(row: Row, name: str) -> Comparison:
 
 def _rated(row: Row, prompt: str | list[Message], response: str) -> Rating | Comparison:
     thumb = re.sub(r"^thumbs?[ _-]?", "", row.text("label").strip().casefold())
+    if not thumb and not response:
+        raise Unusable("neither a response nor a thumb")
     if not thumb:
         return Comparison(prompt=prompt, responses=[response])
     if thumb not in UP | DOWN:
@@ -171,7 +173,9 @@ def conversation_thumbs(row: Row) -> Rating | Comparison:
 
 
 def _prompt_of(row: Row) -> str:
-    return json.dumps(read_prompt(row))
+    if row["response"] == "" and not any(map(str.isalnum, row.text("score") + row.text("rank"))):
+        raise Unusable("neither a response nor a score")
+    return json.dumps([(turn["role"], turn["content"].split()) for turn in as_messages(read_prompt(row))])
 
 
 @layout("a scored response a row", "prompt* response* score*", joined_by=_prompt_of)

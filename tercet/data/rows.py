@@ -1,12 +1,12 @@
 """A row's fields under Tercet's names, and the layouts that are recognised by them."""
 
 import json
-import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, TypeVar
+from unicodedata import normalize
 
 from tercet.data.records import ROLES
 from tercet.messages import UserError
@@ -34,13 +34,14 @@ SPEAKERS = {
     "system": "system developer",
     "tool": "tool function function_call observation ipython",
 }
+NO_NUMBER = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none"}
 ROLE_OF = {name: role for role, names in SPEAKERS.items() for name in names.split()}
 
 
 @lru_cache(maxsize=4096)
 def plain_name(name: object) -> str:
     """'Ticket ID' and 'ticketId' are both ticket_id."""
-    spaced = re.sub(r"(?<=[a-z])(?=Id\b|ID\b)", "_", str(name))
+    spaced = re.sub(r"(?<=[a-z])(?=Id\b|ID\b)", "_", normalize("NFKC", str(name)))
     return "_".join(re.findall(r"[^\W_]+", spaced.casefold()))
 
 
@@ -59,13 +60,12 @@ class Row(dict[str, Any]):
         return value
 
     def number(self, name: str) -> float | None:
-        if not self.text(name).strip():
+        if (text := normalize("NFKC", self.text(name)).strip().casefold()) in NO_NUMBER:
             return None
         try:
-            number = float(self.text(name).replace(",", "."))
+            return float(text.replace(",", "."))
         except ValueError:
             raise ValueError(f"{name} should be a number, not {self[name]!r:.40}") from None
-        return None if math.isnan(number) else number
 
     def listed(self, name: str) -> list[Any]:
         value = self.get(name) or []
@@ -152,9 +152,9 @@ class Names:
         if not isinstance(raw, dict):
             raise ValueError("a row should be an object with named fields")
         row = Row({plain_name(name): value for name, value in raw.items() if value is not None})
-        if None in raw.values():  # null is absent, but for a field where it says something: unrated, or first
+        if None in raw.values():  # most nulls count as absent
             blank = [plain_name(name) for name, value in raw.items() if value is None]
-            row.update({name: "" for name in blank if _may_be_blank(self.columns.get(name, name))})
+            row.update({name: "" for name in blank if _may_be_blank(self.columns.get(name, name), row)})
         if renamed := self.columns.keys() & row.keys():
             self.unseen -= renamed
             row.update({self.columns[name]: row.pop(name) for name in self.columns if name in renamed})
@@ -166,5 +166,7 @@ class Names:
         return match(tuple(names)) is not None
 
 
-def _may_be_blank(name: str) -> bool:
-    return any(spelling(field, [name]) for field in ("label*", "score*", "rank", "parent_id"))
+def _may_be_blank(name: str, row: Row) -> bool:
+    """Whether a null there says something: unrated, first in its tree, or a pair that has lost its prompt."""
+    fields = ["label*", "score*", "rank", "parent_id", *["prompt"] * isinstance(row.get("chosen"), str)]
+    return any(spelling(field, [name]) for field in fields)

@@ -28,6 +28,8 @@ from tercet.settings import REMOTE_CODE, Precision
 UNSTATED_CONTEXT = 2**16  # recurrent models state no limit
 FAR_LOGITS = 32
 
+huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # for a program that imported the hub before Tercet
+
 
 def remote_code() -> dict[str, bool]:
     """For every loader. Left unsaid, transformers would ask at the terminal whether to run a model's own code."""
