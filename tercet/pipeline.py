@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tercet import ppo, reward_model, sft
-from tercet.engine import hardware, processes
+from tercet.engine import hardware, memory, processes
 from tercet.engine.earlier import Earlier
 from tercet.engine.folders import Folder, claimed
 from tercet.engine.log import check_trackers
@@ -20,7 +20,7 @@ from tercet.evaluation.stages import conclude, spread
 from tercet.files import absolute, read_jsonl, write_json, write_jsonl
 from tercet.formats import FORMAT_VERSION
 from tercet.messages import UserError, quiet, say
-from tercet.ppo.training import load_objective
+from tercet.ppo.training import load_objective, plan_memory
 from tercet.recipe import Recipe, Round, read_recipe
 from tercet.reward_model.judgements import load_judgements
 from tercet.reward_model.labeller import label, require_checks
@@ -41,7 +41,9 @@ def _check_later_inputs(recipe: Recipe, round_: Round) -> None:
         if settings is optimised and not recipe.evaluation and not prompts.split(optimised.eval_fraction)[1]:
             raise UserError("no prompt is held out: add an evaluation section, or raise ppo.eval_fraction")
     start = recipe.rounds[0].reward_model.model
-    renderer = load_reader(base if start == recipe.sft.out else start, ranked.max_length)
+    start = base if start == recipe.sft.out else start
+    renderer = load_reader(start, ranked.max_length)
+    memory.plan(replace(ranked, model=start))
     if round_.rankings is None:
         load_judgements(ranked, renderer)
     choosers = [step.reward for step in (round_.rankings, recipe.evaluation) if step and step.reward]
@@ -49,6 +51,8 @@ def _check_later_inputs(recipe: Recipe, round_: Round) -> None:
     weights |= zip(optimised.reward, optimised.reward_weights, strict=False)
     for name in weights.keys() - {ranked.out}:
         load_reward(name, optimised.precision, weights[name])
+    models = [start if name == ranked.out else name for name in optimised.reward]
+    plan_memory(optimised, base, models)
     load_objective(optimised.loss)
     if optimised.ptx_data:
         load_texts(optimised.ptx_data, load_renderer(base), limit=1000)

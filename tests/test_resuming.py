@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 from filelock import FileLock
 from tiny import call, make_model, read_metrics, refusal, same_outcome, write_rows
 
+from tercet import hub
 from tercet.engine import loop, saving
 from tercet.engine.models import load_renderer
 from tercet.messages import UserError
@@ -185,6 +187,7 @@ def test_a_changed_reward_or_data_folder_is_refused(commands, base, after_step, 
     call(*command)
     write_rows(tmp_path / "data" / "rows.jsonl", [{"prompt": "q", "response": "b"}])
     assert "another folder contents" in refusal(capsys, *command)
+    assert "lies in the input" in refusal(capsys, *command, "--out", tmp_path / "data" / "out")
 
 
 def test_a_second_process_on_a_folder_is_refused(commands, tmp_path, capsys):
@@ -236,6 +239,19 @@ def test_loading_runs_no_code(commands, after_step, tmp_path, capsys, monkeypatc
     with pytest.raises(UserError):
         load_renderer(str(model))
     assert trap.exists()
+
+
+def test_a_cached_model_loads_after_one_try_of_a_dead_network(base, tmp_path, monkeypatch):
+    repository, tries = tmp_path / "models--someone--tiny", []
+    shutil.copytree(base, repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("0" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(hub, "_is_reachable", cache(hub._is_reachable.__wrapped__))
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args: [tries.append(args), fail(OSError())()])
+    call("sample", "--model", "someone/tiny", "--data", "starter", "--limit=1", "--max-new-tokens=1")
+    assert len(tries) == 1
 
 
 def test_local_work_opens_no_connection(commands, tmp_path, monkeypatch):

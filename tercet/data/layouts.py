@@ -209,7 +209,7 @@ def task_item(row: Row) -> TaskItem:
     return TaskItem(input=row.text("input"), outputs=outputs, **stated)
 
 
-@layout("prompts, or Nectar", "prompt answers")
+@layout("prompts with answers, as in Nectar or the starter set", "prompt answers")
 @layout("prompts", "prompt checks")
 def prompt(row: Row) -> Prompt | Comparison:
     lists: dict[str, Any] = {name: row.listed(name) for name in ("checks", "answers", "candidates")}

@@ -155,7 +155,10 @@ def _open(name: str, kind: str, names: Names, options: Options) -> Rows:
         return (_folder_rows if path.is_dir() else _file_rows)(path, kind, names, options)
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or path.suffix.lower() in FILE_ENDINGS | UNREAD_ENDINGS:
         raise UserError(f"no such file: {name}")
-    return _library_rows(name, options)
+    from tercet.hub import cached_if_offline  # slow to import
+
+    with cached_if_offline():
+        return _library_rows(name, options)
 
 
 def _matching(rows: Rows, name: str, wanted: Options) -> Rows:

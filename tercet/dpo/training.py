@@ -84,6 +84,7 @@ def _config(settings: DPOSettings, folder: Path, dtype: torch.dtype) -> trl.DPOC
         output_dir=str(folder / CHECKPOINTS),
         beta=settings.beta,
         max_length=None,
+        pad_to_multiple_of=None,  # TRL pads to 128 tokens, several times a short exchange
         per_device_train_batch_size=micro,
         per_device_eval_batch_size=micro,
         gradient_accumulation_steps=each // micro,

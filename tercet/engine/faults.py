@@ -1,12 +1,13 @@
 """What can end a long run from outside: a signal, or the end of the memory."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from tercet.messages import UserError, explain, say
+from tercet.messages import UserError, explain
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
@@ -37,7 +38,7 @@ class Signals:
         if self.received == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = number
-        say("stopping after this step; press Ctrl-C again to lose it")
+        os.write(2, b"\nstopping after this step; press Ctrl-C again to lose it\n")  # print is not re-entrant
 
 
 def exit_as(number: int) -> NoReturn:

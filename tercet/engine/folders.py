@@ -76,9 +76,12 @@ def claimed(out: Path, marker: str) -> Iterator[None]:
 class Folder:
     def __init__(self, out: str | Path, settings: Any):
         self.path, self.settings = Path(out), settings
-        self.record = identity.record_of(settings)
         if self.path.resolve() == Path(settings.model).resolve():
             raise UserError(f"--out is the same folder as --model, {out}; choose another --out")
+        for folder in identity.plain_folders(settings):
+            if folder.resolve() in self.path.resolve().parents:
+                raise UserError(f"--out {out} lies in the input {folder}, and would change it; choose another --out")
+        self.record = identity.record_of(settings)
 
     def changes(self) -> list[str]:
         """How the work in the folder, if there is any to lose, was made otherwise than this would be."""

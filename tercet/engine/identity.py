@@ -50,11 +50,18 @@ def _identity(location: str) -> str:
     return str(sorted((file.name, file.stat().st_size) for file in path.iterdir())) + options
 
 
-def _contents(location: str) -> list[str]:
-    """Of a folder that Tercet did not make."""
-    path, _ = _local(location)
-    if path is None or location in starter.NAMES or (path / "settings.json").is_file():
-        return []
+def _given(settings: Any) -> dict[str, list[str]]:
+    values = ((name, getattr(settings, name, None)) for name in INPUTS)
+    return {name: [value] if isinstance(value, str) else value for name, value in values if value}
+
+
+def plain_folders(settings: Any) -> list[Path]:
+    """The inputs that are folders, and that Tercet did not make."""
+    paths = (_local(one)[0] for several in _given(settings).values() for one in several if one not in starter.NAMES)
+    return [path for path in paths if path and path.is_dir() and not (path / "settings.json").is_file()]
+
+
+def _contents(path: Path) -> list[str]:
     files = (file for file in sorted(path.rglob("*")) if file.is_file())
     return [_file_digest(file) for file in files if not any(part[0] == "." for part in file.relative_to(path).parts)]
 
@@ -62,10 +69,9 @@ def _contents(location: str) -> list[str]:
 def record_of(settings: Any) -> dict[str, Any]:
     """What goes in settings.json."""
     values = asdict(settings)
-    given = {name: [value] if isinstance(value, str) else value for name in INPUTS if (value := values.get(name))}
-    inputs = {name: list(map(_identity, locations)) for name, locations in given.items()}
+    inputs = {name: list(map(_identity, locations)) for name, locations in _given(settings).items()}
     digests = {name: _digest(value) for name, value in (values | inputs).items() if name not in INCIDENTAL}
-    if contents := [digest for locations in given.values() for one in locations for digest in _contents(one)]:
+    if contents := [digest for folder in plain_folders(settings) for digest in _contents(folder)]:
         digests[FOLDERS] = _digest(contents)
     record = {"format_version": FORMAT_VERSION, "settings": values, "identity": digests}
     if "reward_weights" in values:  # a reward with no weight is only watched

@@ -37,13 +37,15 @@ class Shape:
     def of(cls, config: Any) -> "Shape":
         with torch.device("meta"):
             trunk = transformers.AutoModel.from_config(config, **remote_code())
-        config = config.get_text_config()
         shapes = [layer.weight.shape for layer in trunk.modules() if isinstance(layer, nn.Linear | Conv1D)]
-        head = 0 if getattr(config, "tie_word_embeddings", True) else config.vocab_size * config.hidden_size
-        mlp_width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-        linear, edges = sum(shape.numel() for shape in shapes), sum(map(sum, shapes))
+        table, config = trunk.get_input_embeddings().weight, config.get_text_config()
         return cls(
-            trunk.num_parameters() + head, linear, edges, config.num_hidden_layers, config.hidden_size, mlp_width
+            weights=trunk.num_parameters() + (0 if getattr(config, "tie_word_embeddings", True) else table.numel()),
+            linear=sum(shape.numel() for shape in shapes),
+            edges=sum(map(sum, shapes)),
+            layers=config.num_hidden_layers,
+            width=table.shape[1],
+            mlp_width=max(map(max, shapes)),
         )
 
 
@@ -98,7 +100,8 @@ def available_gb() -> float:
     """For this process."""
     if torch.cuda.is_available():
         return (torch.cuda.mem_get_info(hardware.device())[0] + torch.cuda.memory_reserved() + PROGRAM_BYTES) / 1e9
-    free = psutil.virtual_memory().available + psutil.swap_memory().free + psutil.Process().memory_info().rss
+    system = psutil.virtual_memory()  # it can page other programs out, but not all of them
+    free = max(system.available + psutil.Process().memory_info().rss, 0.75 * system.total)
     with suppress(OSError, ValueError):  # a container's limit, where there is one
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return free / int(os.environ.get("LOCAL_WORLD_SIZE", 1)) / 1e9

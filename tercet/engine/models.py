@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
+from tercet import hub
 from tercet.engine import hardware, linear
 from tercet.engine.folders import CHECKPOINTS
 from tercet.engine.networks import Network, Policy, Scorer
@@ -54,7 +55,10 @@ def loading(name: str) -> Iterator[None]:
     if not huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS:
         huggingface_hub.utils.enable_progress_bars()  # a download should still show
     try:
-        yield
+        adapter = path / "adapter_config.json"
+        is_local = Path(read_json(adapter)["base_model_name_or_path"]).is_dir() if adapter.is_file() else path.is_dir()
+        with nullcontext() if is_local else hub.cached_if_offline():
+            yield
     except UserError:
         raise
     except Exception as error:  # the libraries raise many kinds, for a wrong name as for a damaged file

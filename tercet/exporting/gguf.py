@@ -64,4 +64,5 @@ def modelfile(renderer: Renderer, has_gguf: bool) -> str:
     """Without a GGUF file, Ollama converts the folder's weights itself."""
     stops = [f'PARAMETER stop "{renderer.tokenizer.decode([token])}"' for token in sorted(renderer.stop_ids)]
     lines = [f"FROM ./{GGUF}" if has_gguf else "FROM .", f'TEMPLATE """{ollama_template(renderer)}"""', *stops]
+    lines.append("PARAMETER repeat_penalty 1")  # Ollama's own default would change what the model learned to say
     return "\n".join(lines) + "\n"

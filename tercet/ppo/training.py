@@ -5,6 +5,7 @@ over each prompt's samples, which leaves the value less to learn. `--critic sepa
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from random import Random
 from statistics import fmean
@@ -84,10 +85,11 @@ def needs_reference(settings: PPOSettings) -> bool:
     return not settings.lora_rank or settings.reference not in (None, settings.model)
 
 
-def plan_memory(settings: PPOSettings) -> memory.Plan:
-    models = [split_label(name)[0] for name in settings.reward if not is_function(name)]
+def plan_memory(settings: PPOSettings, policy: str, rewards: list[str]) -> memory.Plan:
+    """A run asks before its models exist, and so names others of the same size."""
+    models = [split_label(name)[0] for name in rewards if not is_function(name)]
     critic = models[0] if models and settings.critic == "separate" else None
-    return memory.plan(settings, critic, models, needs_reference(settings))
+    return memory.plan(replace(settings, model=policy), critic, models, needs_reference(settings))
 
 
 def load_reference(policy: Policy, settings: PPOSettings) -> Policy | None:
@@ -122,7 +124,7 @@ def train(settings: PPOSettings, folder: Folder) -> dict[str, Any]:
     for warning in (doubts := length_warnings(settings.reward)):
         say(f"warning: {warning}")
     renderer = load_renderer(settings.model, settings.max_length)
-    plan = plan_memory(settings)
+    plan = plan_memory(settings, settings.model, settings.reward)
     prompts, tally = load_prompts(settings, renderer, settings.max_new_tokens)
     training, unseen = prompts.split(settings.eval_fraction)
     pretraining = Pretraining(load_texts(settings.ptx_data, renderer), settings) if settings.ptx_data else None
