@@ -1,8 +1,12 @@
-"""The hub, when there is no network."""
+"""Keep the libraries from reaching for the hub where they should not."""
 
+import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 
 from huggingface_hub import constants, get_session
 
@@ -19,6 +23,20 @@ def _is_reachable() -> bool:
         say(f"{constants.ENDPOINT} cannot be reached, so only cached files are used")
         return False
     return True
+
+
+@cache
+def import_bitsandbytes() -> None:
+    """Call before peft does. On some processors its import tries to fetch a kernel from the hub, and to run it."""
+    if find_spec("bitsandbytes"):
+        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+        fetcher = sys.modules.get("kernels")
+        sys.modules["kernels"] = None  # type: ignore[assignment]
+        try:
+            import_module("bitsandbytes")
+        finally:
+            del sys.modules["kernels"]
+            sys.modules.update({"kernels": fetcher} if fetcher else {})
 
 
 @contextmanager

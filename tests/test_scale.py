@@ -203,7 +203,7 @@ def test_memory_is_saved_only_as_needed_and_what_cannot_fit_is_refused_with_advi
         plan = memory.choose(replace(job, **changes), memory.Plan(), available)
         return plan.activation_checkpointing, plan.shard
 
-    assert [ways(400), ways(80), ways(48, lora_rank=16)] == [(False, False), (True, True), (True, False)]
+    assert [ways(400), ways(80), ways(64, lora_rank=16)] == [(False, False), (True, True), (True, False)]
     with pytest.raises(UserError, match=r"24\.0 GB is available; try --lora-rank 16 --load-in-4bit, or a smaller"):
         ways(24, processes=1)
 

@@ -19,6 +19,7 @@ from tercet.messages import UserError, say
 from tercet.settings import TrainSettings
 
 PROGRAM_BYTES = 0.6e9  # Python and the libraries, or CUDA's context
+SAFE_SHARE = 0.75  # of the memory: the estimate is rough, and long rows exceed it
 FOUR_BIT_BYTES = 0.53  # a weight, with its share of the scales
 # Numbers that a layer keeps of each token for the backward pass: so many times its width, and its MLP's.
 KEPT_WIDTHS, KEPT_MLP_WIDTHS = 14, 3
@@ -108,13 +109,15 @@ def available_gb() -> float:
 
 
 def choose(job: Job, asked: Plan, available: float) -> Plan:
-    """The fastest plan that fits."""
+    """The fastest plan that fits with room to spare, or else the smallest."""
     can_shard = job.processes > 1 and not job.four_bit
     options = [asked, replace(asked, activation_checkpointing=True)]
     options += [replace(option, shard=True) for option in options if can_shard]
     options = [replace(option, gb=job.peak_gb(option)) for option in options]
-    if fitting := [option for option in options if option.gb <= available]:
-        return fitting[0]
+    if roomy := [option for option in options if option.gb <= SAFE_SHARE * available]:
+        return roomy[0]
+    if (least := min(options, key=lambda option: option.gb)).gb <= available:
+        return least
     others = {
         "--lora-rank 16": replace(job, lora_rank=job.lora_rank or 16),
         "--lora-rank 16 --load-in-4bit": replace(job, lora_rank=job.lora_rank or 16, four_bit=True),
@@ -122,7 +125,7 @@ def choose(job: Job, asked: Plan, available: float) -> Plan:
     }
     ways = [flags for flags, other in others.items() if other.peak_gb(Plan(True)) <= available]
     raise UserError(
-        f"this needs about {min(option.gb for option in options):.1f} GB, and {available:.1f} GB is available; "
+        f"this needs about {least.gb:.1f} GB, and {available:.1f} GB is available; "
         f"try {', or '.join([*ways, 'a smaller model'])}. If the estimate is wrong, raise --memory-gb"
     )
 

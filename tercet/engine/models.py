@@ -146,6 +146,7 @@ def _classifier_class(config: Any) -> Any:
 def _in_four_bits(dtype: torch.dtype) -> dict[str, Any]:
     if not find_spec("bitsandbytes"):
         raise UserError("--load-in-4bit needs bitsandbytes: pip install bitsandbytes")
+    hub.import_bitsandbytes()
     config = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
@@ -160,6 +161,7 @@ def read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = F
         if base != name:  # merged, so that switching off a later adapter gives this model, not its base
             is_scorer = peft.PeftConfig.from_pretrained(name).task_type == "SEQ_CLS"
             model = read_weights(base, torch.float32, scorer, new_head or is_scorer)
+            hub.import_bitsandbytes()
             merged = peft.PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload()
             for parameter in merged.parameters():
                 parameter.data = parameter.data.to(dtype)
@@ -262,6 +264,7 @@ def _adaptable(model: Any, heads: Sequence[str]) -> list[str]:
 
 
 def lora_config(model: Any, rank: int, task: str, heads: Sequence[str] = (), **more: Any) -> Any:
+    hub.import_bitsandbytes()
     return peft.LoraConfig(
         task_type=task,
         r=rank,

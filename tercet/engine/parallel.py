@@ -1,6 +1,7 @@
 """How a network takes gradients over several processes: as replicas (DDP), or in shards (FSDP2)."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -76,6 +77,7 @@ class Sharded:
         readers = [getattr(part, name, None) for part in network.modules() for name in ("tokenizer", "renderer")]
         shared = {id(part): part for part in chain(network.parameters(), network.buffers(), readers)}
         self.module = copy.deepcopy(network, shared)
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # none is changed in place
         mesh = init_device_mesh(network.device.type, (processes.count(),))
         for part in [*blocks(self.module), self.module]:
             fully_shard(part, mesh=mesh)
