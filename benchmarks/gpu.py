@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parents[1]
-TESTS = [ROOT / "tests" / f"test_{name}.py" for name in ("equivalence", "graphs", "sampler", "sft", "ppo")]
+TESTS = [ROOT / "tests" / f"test_{name}.py" for name in ("equivalence", "graphs", "sampler", "sft", "ppo", "scale")]
 TABLE = ["--random", "1.5B", "--precision", "bf16", "--scale", "8", "--tune"]
 
 if __name__ == "__main__":
