@@ -31,7 +31,9 @@ def main():
         for number in (next(numbers), next(numbers)):
             messages = [{"role": "user", "content": f"Write {number + 300} words about {SUBJECTS[number % 8]}."}]
             options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-            answer = api.chat.completions.create(model="", messages=messages, max_tokens=flags.tokens, seed=0, **options)
+            answer = api.chat.completions.create(
+                model="", messages=messages, max_tokens=flags.tokens, seed=0, **options
+            )
             tokens += (list(answer)[-1] if stream else answer).usage.completion_tokens
         return tokens
 

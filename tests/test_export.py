@@ -89,7 +89,12 @@ def share_good(model, data):
 def test_dpo_learns_the_preference(sft_model, demonstrations, tmp_path, capsys, lora_rank):
     rows = [{"prompt": f"say {a} {b}", "chosen": "good cat", "rejected": "bad cat"} for a in COLOURS for b in COLOURS]
     comparisons, out = write_rows(tmp_path / "pairs.jsonl", rows), tmp_path / "out"
-    flags = ["--max-steps=12", "--batch-size=16", f"--learning-rate={0.005 if lora_rank else 0.001}", f"--lora-rank={lora_rank}"]
+    flags = [
+        "--max-steps=12",
+        "--batch-size=16",
+        f"--learning-rate={0.005 if lora_rank else 0.001}",
+        f"--lora-rank={lora_rank}",
+    ]
     call("dpo", "--model", sft_model, "--data", comparisons, *flags, "--out", out)
     assert json.loads(capsys.readouterr().out)["held_out_accuracy"] > 0.7
     assert read_metrics(out)[0]["loss"] == pytest.approx(0.693, abs=0.01)

@@ -61,7 +61,9 @@ def delimited_rows(file: TextIO, name: str, names: Names, is_tsv: bool) -> Rows:
     from clevercsv import Detector  # slow to import
 
     def delimiter_of(line: str) -> str:
-        dialect = Detector().detect(line[:2000].replace("\0", ""), delimiters="\t" if is_tsv and "\t" in line else DELIMITERS)
+        dialect = Detector().detect(
+            line[:2000].replace("\0", ""), delimiters="\t" if is_tsv and "\t" in line else DELIMITERS
+        )
         return (dialect and dialect.delimiter) or ("\t" if is_tsv else ",")
 
     texts = bounded_lines(file, name)
