@@ -9,7 +9,7 @@ run: $(VENV)/installed
 	$(BIN)/tercet run $(ARGS)
 
 test: $(VENV)/installed-dev browser
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 # Installs Chromium where that needs no password. Without it the browser tests are skipped, and say so.
 browser:

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -13,6 +14,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 COLOURS = ["red", "blue", "green", "one", "two", "cat", "mat", "sir"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def old_objects():
+    """Each stage collects garbage several times, and would search all that the libraries and earlier tests hold."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 python tests/kills.py FOLDER KILLS COMMAND...
 """
 
+import gc
 import json
 import os
 import random
@@ -41,6 +42,7 @@ def main(folder, wanted, command):
     html_report.chart = tiny.no_chart
     with redirect_stdout(sys.stderr):
         tiny.call(*command, "--out", folder / "unbroken")  # here, so that the forks find everything imported
+    gc.freeze()
     started = time.monotonic()
     assert attempt(command, folder / "timed", 1e9)
     seconds, draws, seen = time.monotonic() - started, random.Random(0), {"kills": 0, "resumed": 0, "in_a_save": 0}

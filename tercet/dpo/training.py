@@ -3,6 +3,7 @@
 import math
 import shutil
 import time
+import warnings
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,7 @@ def _config(settings: DPOSettings, folder: Path, dtype: torch.dtype) -> trl.DPOC
     if rest:
         raise UserError(f"--batch-size must be a multiple of the {processes.count()} processes")
     micro = math.gcd(each, PAIRS_AT_ONCE)
+    warnings.filterwarnings("ignore", "`gradient_checkpointing` is deprecated")  # its new name is not in all versions
     return trl.DPOConfig(
         output_dir=str(folder / CHECKPOINTS),
         beta=settings.beta,

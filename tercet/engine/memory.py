@@ -20,6 +20,7 @@ from tercet.settings import TrainSettings
 
 PROGRAM_BYTES = 0.6e9  # Python and the libraries, or CUDA's context
 SAFE_SHARE = 0.75  # of the memory: the estimate is rough, and long rows exceed it
+WORKING_BYTES = 0.8e9  # chunks of logits, attention scores, and what the allocator holds on to
 FOUR_BIT_BYTES = 0.53  # a weight, with its share of the scales
 # Numbers that a layer keeps of each token for the backward pass: so many times its width, and its MLP's.
 KEPT_WIDTHS, KEPT_MLP_WIDTHS = 14, 3
@@ -77,7 +78,7 @@ class Job:
         whole = sum(weights) + (4 * trainable if self.lora_rank else 0)
         parts = self.processes if plan.shard else 1
         always = self.has_reference * weights[0] + sum(shape.weights * self.number_bytes for shape in self.frozen)
-        always += PROGRAM_BYTES + (whole + 8 * trainable) / parts  # with Adam's two averages, in fp32
+        always += PROGRAM_BYTES + WORKING_BYTES + (whole + 8 * trainable) / parts  # with Adam's two averages, in fp32
         gradients = 4 * trainable / parts * (2 if self.processes > parts else 1)  # DDP keeps a copy to exchange
         rounded = 2 * trainable if self.number_bytes == 2 and not plan.activation_checkpointing else 0
         training = gradients + rounded + sum(self._activation_bytes(shape, plan) for shape in self.trained)
