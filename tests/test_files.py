@@ -42,6 +42,7 @@ FILES = {
     "HEADERS.CSV": table(header=(" Prompt", "RESPONSE ")).encode(),
     "blanks.csv": table([[], CELLS[0], ["", ""], *CELLS[1:], []]).encode(),
     "title.csv": table(above=[["Support log, March", ""], []], delimiter=";").encode(),
+    "field as title.csv": table(above=[["Question"]]).encode(),
     "own names.csv": table(header=("Kunde", "Berater"), above=[["Protokoll"]], delimiter=";").encode(),
     "index.csv": table([[n, *cells] for n, cells in enumerate(CELLS)], ("", "prompt", "response")).encode(),
     "tabs.tsv": table(delimiter="\t").encode(),

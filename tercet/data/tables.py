@@ -29,7 +29,8 @@ def _header_index(lines: list[list[str]], is_known: Callable[[list[str]], bool])
     """Past any title: the first line that names a layout's fields, or else the first that is as wide as most."""
     widths = Counter(filter(None, (len(_filled(cells)) for cells in lines)))
     usual = max(widths, key=lambda width: (widths[width], width), default=None)
-    named = (index for index, cells in enumerate(lines) if is_known(cells))
+    named = [index for index, cells in enumerate(lines) if is_known(cells)]
+    named.sort(key=lambda index: len(_filled(lines[index])) == 1)  # a title may be a field's name, such as "Question"
     wide = (index for index, cells in enumerate(lines) if usual and len(_filled(cells)) >= usual)
     return next(chain(named, wide), None)
 
