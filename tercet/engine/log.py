@@ -1,7 +1,9 @@
 """A row of metrics for each step: in metrics.jsonl, and in any tracker that was asked for."""
 
 import json
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -41,8 +43,9 @@ class Log:
         plain = {name: value if isinstance(value, int | float) else str(value) for name, value in settings.items()}
         self.trackers = [LOGGER_TYPE_TO_CLASS[name](**options[name]) for name in dict.fromkeys(self.track)]
         for tracker in self.trackers:
-            tracker.start()
-            tracker.store_init_configuration(plain)
+            with redirect_stdout(sys.stderr):  # trackio talks there, and stdout is for results
+                tracker.start()
+                tracker.store_init_configuration(plain)
 
     def add(self, row: dict[str, Any]) -> None:
         with writing(self.path), self.path.open("a", encoding="utf-8") as file:
@@ -59,4 +62,5 @@ class Log:
         for tracker in self.trackers:
             if numbers:
                 tracker.log(numbers, step=summary["steps"])
-            tracker.finish()
+            with redirect_stdout(sys.stderr):
+                tracker.finish()
