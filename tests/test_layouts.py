@@ -141,6 +141,7 @@ def test_a_support_export_becomes_conversations(rows, order, time):
         ({"prompt": "q", "answer": "a"}, {"columns": "answr=response"}, "answr, and the data has no such column"),
         ({"prompt": "q"}, {"columns": "prompt=Frage"}, "should be YOUR_NAME=NAME"),
         ({"prompt": None, "chosen": "It is a", "rejected": "It is b"}, {}, "1 with no user text"),
+        ({"prompt": "Total", "response": "", "score": 11}, {}, "1 with no response, as in a row of totals"),
         ({"messages": [*chat("q"), CALL]}, {}, "1 with a tool call"),
         (PAIR | {"format_version": 2}, {}, "line 1: .* format version 2, .* upgrade Tercet"),
     ],

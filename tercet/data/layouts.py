@@ -182,6 +182,8 @@ def _prompt_of(row: Row) -> str:
 @layout("a ranked response a row", "prompt* response* rank", joined_by=_prompt_of)
 def scored_rows(rows: list[Row]) -> list[tuple[list[Row], Comparison]]:
     """As in HelpSteer."""
+    if not any(row["response"] != "" for row in rows):
+        raise Unusable("no response, as in a row of totals")
     return [(rows, _by_score(rows[0], [read_reply(row, "response") for row in rows], list(map(_score, rows))))]
 
 
