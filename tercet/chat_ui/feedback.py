@@ -12,9 +12,10 @@ from tercet.data.journal import Journal
 from tercet.data.kinds import as_prompt
 from tercet.data.layouts import parse
 from tercet.data.loading import load
-from tercet.data.records import Prompt, Unusable
+from tercet.data.reading import at
+from tercet.data.records import Prompt
 from tercet.data.store import stable_hash
-from tercet.messages import UserError, explain
+from tercet.messages import UserError
 from tercet.prompting.conversation import Turn
 from tercet.settings import ChatSettings, DataSettings
 
@@ -95,8 +96,6 @@ class Feedback:
     def _prompts_in(self, name: str) -> list[Prompt]:
         prompts = []
         for place, row in self.journals[name].rows():
-            try:
+            with at(place):
                 prompts.append(as_prompt(parse(row)))
-            except (ValueError, Unusable) as error:
-                raise UserError(f"{place}: {explain(error)}") from None
         return prompts

@@ -25,10 +25,10 @@ class Entry(NamedTuple):
 
 @contextmanager
 def at(place: str) -> Iterator[None]:
-    """A malformed row is an error that names its place."""
+    """A row that is malformed, or unusable where none may be dropped, is an error that names its place."""
     try:
         yield
-    except ValueError as error:
+    except (ValueError, Unusable) as error:
         raise UserError(f"{place}: {explain(error)}") from None
     except RecursionError:
         raise UserError(f"{place}: {limits.TOO_DEEP}") from None

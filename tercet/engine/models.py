@@ -285,10 +285,8 @@ def make_trainable(network: Network, lora_rank: int, new_tokens: list[int] | Non
         names = {layer: name for name, layer in model.named_modules()}
         tables = [model.get_input_embeddings(), model.get_output_embeddings()] if new_tokens else []
         tables = {id(table.weight): table for table in reversed(tables)}.values()  # type: ignore[assignment]
-        task, rows = (
-            "CAUSAL_LM" if isinstance(network, Policy) else "SEQ_CLS",
-            {names[one]: new_tokens for one in tables},
-        )
+        task = "CAUSAL_LM" if isinstance(network, Policy) else "SEQ_CLS"
+        rows = {names[table]: new_tokens for table in tables}
         config = lora_config(model, lora_rank, task, network.heads, trainable_token_indices=rows or None)
         # Past nn.Module's bookkeeping: it wraps the same weights, which would be listed twice.
         network.__dict__["adapter"] = peft.get_peft_model(model, config).eval()

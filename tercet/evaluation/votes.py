@@ -8,11 +8,11 @@ from typing import Any
 
 from tercet.data.kinds import as_comparison
 from tercet.data.layouts import parse
-from tercet.data.records import Unusable
+from tercet.data.reading import at
 from tercet.data.rows import Names
 from tercet.data.sources import read_rows
 from tercet.evaluation.win_rates import win_figures
-from tercet.messages import UserError, explain
+from tercet.messages import UserError
 from tercet.settings import VoteSettings
 
 
@@ -34,11 +34,9 @@ def tally(rows: Iterable[tuple[str, Any]], names: Names | None = None) -> list[d
     """A row for each two models that have met. One judgement counts once, however many replies it ranks."""
     meetings = defaultdict(list)
     for place, row in rows:
-        try:
+        with at(place):
             for pair, *outcome in _outcomes(row, names):
                 meetings[pair].append(outcome)
-        except (ValueError, Unusable) as error:
-            raise UserError(f"{place}: {explain(error)}") from None
     return [
         {"model": second, "against": first} | win_figures([win for win, _ in met], [int(more) for _, more in met])
         for (first, second), met in meetings.items()
