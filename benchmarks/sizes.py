@@ -23,5 +23,5 @@ if __name__ == "__main__":
     for name, stage in {"sft": recipe.sft, "reward_model": first.reward_model, "ppo": first.ppo}.items():
         others = ([shape], not stage.lora_rank) if name == "ppo" else ([], False)
         how = stage.lora_rank, stage.load_in_4bit, 2, hardware.gpu_batch_tokens(flags.gb * 1e9), flags.gpus, True
-        asked = memory.Plan(stage.activation_checkpointing, stage.shard)
+        asked = memory.Plan(stage.activation_checkpointing, stage.shard or stage.by_layer, stage.by_layer)
         print(name, memory.choose(memory.Job([shape], *others, *how), asked, flags.gb))

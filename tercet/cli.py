@@ -60,7 +60,7 @@ def _add_flags(parser: argparse.ArgumentParser, kind: Any, takes_data: bool) -> 
         flag, text = f"--{name.rstrip('_').replace('_', '-')}", _help(kind, name)
         if name == "data" and takes_data:
             parser.add_argument("sources", nargs="*", metavar="DATA", help=text)
-        if field.annotation is bool:
+        if field.annotation in (bool, bool | None):
             parser.add_argument(flag, action="store_true", help=text)
         elif name == "recipe":
             parser.add_argument(name, nargs="?", help=text)
@@ -144,7 +144,7 @@ def _evaluate(options: settings.EvaluateSettings) -> Iterator[dict[str, Any]]:
     rows = evaluate(options)
     if options.json:
         yield from rows
-    else:
+    elif is_main_process():
         print(evaluation_text(rows), flush=True)
 
 

@@ -49,10 +49,9 @@ def _check_later_inputs(recipe: Recipe, round_: Round) -> None:
     choosers = [step.reward for step in (round_.rankings, recipe.evaluation) if step and step.reward]
     weights = dict.fromkeys([*optimised.reward, *choosers], 1.0)
     weights |= zip(optimised.reward, optimised.reward_weights, strict=False)
-    for name in weights.keys() - {ranked.out}:
-        load_reward(name, optimised.precision, weights[name])
-    models = [start if name == ranked.out else name for name in optimised.reward]
-    plan_memory(optimised, base, models)
+    plan = plan_memory(optimised, base, [start if name == ranked.out else name for name in optimised.reward])
+    for name in sorted(weights.keys() - {ranked.out}):
+        load_reward(name, optimised.precision, weights[name], plan.by_layer)
     load_objective(optimised.loss)
     if optimised.ptx_data:
         load_texts(optimised.ptx_data, load_renderer(base), limit=1000)
@@ -64,11 +63,10 @@ def _rank(settings: RankingSettings, path: Path, port: int | None) -> dict[str, 
     if settings.labeller == "page":
         from tercet.chat_ui.labelling import rank_on_page  # Gradio is slow to import
 
-        count = rank_on_page(settings, path.parent, port)
+        count = processes.on_main(lambda: rank_on_page(settings, path.parent, port))
     else:
-        count = write_jsonl(
-            path, (ranking.as_json() | {"format_version": FORMAT_VERSION} for ranking in label(settings))
-        )
+        rows = [ranking.as_json() | {"format_version": FORMAT_VERSION} for ranking in label(settings)]
+        count = processes.on_main(lambda: write_jsonl(path, rows))
     return {"rankings": count, "labelled_by": settings.labeller}
 
 
@@ -86,12 +84,13 @@ def _ppo_held_out(recipe: Recipe, out: Path) -> SampleSettings:
         temperature=0,
         max_new_tokens=stage.max_new_tokens,
         precision=stage.precision,
+        by_layer=stage.by_layer,
     )
 
 
 def _evaluate(settings: SampleSettings, out: Path) -> dict[str, Any]:
     rows = following.judged_replies(settings, f"evaluating {out.name}")
-    write_jsonl(out / "replies.jsonl", rows)
+    processes.on_main(lambda: write_jsonl(out / "replies.jsonl", rows))
     return following.summarise(rows)
 
 
@@ -106,15 +105,12 @@ class Steps:
         return stage(settings)
 
     def sample(self, name: str, out: Path, settings: SampleSettings, work: Callable[[], Any]) -> dict[str, Any]:
-        """On the main process alone."""
         self._begin(name, folder := Folder(out, settings))
-
-        def take() -> dict[str, Any]:
-            folder.begin()
-            return folder.finish(work())
-
         with folder.claimed() as finished:
-            return finished or processes.on_main(take)
+            if finished:
+                return finished
+            processes.on_main(folder.begin)
+            return processes.on_main(partial(folder.finish, work()))
 
     def round(self, round_: Round, which: str) -> dict[str, Any]:
         stages, file = {}, round_.rankings_file

@@ -31,7 +31,7 @@ SHARED: tuple[str, ...] = (
     "max_dropped",
     "save_every",
 )
-SHARED += ("activation_checkpointing", "shard", "load_in_4bit", "memory_gb", "track")
+SHARED += ("activation_checkpointing", "shard", "by_layer", "load_in_4bit", "memory_gb", "track")
 SECTIONS = ("sft", "rankings", "reward_model", "ppo", "evaluation")
 
 

@@ -143,6 +143,8 @@ class SampleSettings(ModelSettings):
     """Each reply is the one that --reward scores highest of so many samples."""
     reward: Location | None = None
     """For --best-of: a reward model, a classifier, or file.py:name."""
+    by_layer: bool = False
+    """With several processes, spread the weights over them (default: only if the models would not fit)."""
 
     def __post_init__(self) -> None:
         if (self.best_of > 1) != bool(self.reward):
@@ -200,6 +202,8 @@ class EvaluateSettings(DataSettings):
     """auto, fp32 or bf16."""
     max_length: Count | None = None
     """Longest prompt plus reply, in tokens; longer rows are dropped (default: the shortest of the models' contexts)."""
+    by_layer: bool = False
+    """With several processes, spread the weights over them (default: only if the models would not fit)."""
     json: bool = False
     """Print JSONL instead of a table."""
     replies: Location | None = None
@@ -250,6 +254,8 @@ class TrainSettings(ModelSettings):
     """Compute each layer again in the backward pass, to save memory (default: only if the stage would not fit)."""
     shard: bool = False
     """Spread weights and optimiser state over the processes, with FSDP2 (default: only if the stage would not fit)."""
+    by_layer: bool = False
+    """Shard, and never gather more than a layer; sampling is slower (default: only if nothing else would fit)."""
     load_in_4bit: bool = False
     """Hold the frozen weights in 4 bits (QLoRA); needs bitsandbytes."""
     memory_gb: Positive | None = None
@@ -258,8 +264,8 @@ class TrainSettings(ModelSettings):
     """Also send the metrics to tensorboard, wandb or trackio."""
 
     def __post_init__(self) -> None:
-        if self.load_in_4bit and (self.shard or not self.lora_rank):
-            raise ValueError("--load-in-4bit needs a --lora-rank above 0, and does not go with --shard")
+        if self.load_in_4bit and (self.shard or self.by_layer or not self.lora_rank):
+            raise ValueError("--load-in-4bit needs a --lora-rank above 0, and does not go with --shard or --by-layer")
 
     def peak_rate(self, for_lora: float) -> float:
         if self.learning_rate is not None:
@@ -391,8 +397,8 @@ class DPOSettings(TrainSettings):
     """Steps between checkpoints (default: 50)."""
 
     def __post_init__(self) -> None:
-        if self.shard or self.load_in_4bit or self.memory_gb:
-            raise ValueError("dpo does not take --shard, --load-in-4bit or --memory-gb")
+        if self.shard or self.by_layer or self.load_in_4bit or self.memory_gb:
+            raise ValueError("dpo does not take --shard, --by-layer, --load-in-4bit or --memory-gb")
 
 
 @dataclass(config=STRICT, kw_only=True)
@@ -603,6 +609,8 @@ class RunSettings:
     """Steps between checkpoints, in every stage."""
     track: Trackers = field(default_factory=list)
     """Also send every stage's metrics to tensorboard, wandb or trackio."""
+    by_layer: bool | None = None
+    """With several processes, never gather more than a layer (default: only if nothing else would fit)."""
     limit: Count | None = None
     """Read at most this many records in every stage, for a quick trial."""
 

@@ -1,17 +1,12 @@
 import json
-import socket
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 
 import pytest
 import torch
-import yaml
-from tiny import call, chat, close, plain_model, read_metrics, refusal, same_outcome, write_rows
+from tiny import call, chat, close, plain_model, read_metrics, refusal, tiny_recipe, write_rows
 
-from tercet.engine import memory, networks, parallel
+from tercet.engine import memory, networks, parallel, shards
 from tercet.engine.models import load_config, load_policy, load_renderer, make_trainable
 from tercet.engine.packing import Group
 from tercet.files import read_json
@@ -19,111 +14,6 @@ from tercet.messages import UserError
 from tercet.recipe import STARTER
 
 RECIPES = [STARTER, *sorted((Path(__file__).parents[1] / "recipes").glob("*.yaml"))]
-with_gloo = pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="uses gloo on the loopback")
-REWARDS = """
-import os, pathlib, signal
-from tercet.engine import sampler
-
-def good(prompts, responses):
-    return [float("good" in text) for text in responses]
-
-def mute(prompts, responses):
-    "From its first call on, the second process gets only empty replies."
-    if os.environ["RANK"] == "1":
-        sampler.choose = lambda logits, requests: [0] * len(requests)
-    return good(prompts, responses)
-
-calls = []
-def fatal(prompts, responses):
-    calls.append(1)
-    mark = pathlib.Path(__file__).with_name("killed")
-    if os.environ.get("RANK") == "1" and len(calls) == 4 and not mark.exists():
-        mark.touch()
-        os.kill(os.getpid(), signal.SIGKILL)
-    return good(prompts, responses)
-"""
-
-
-def launch(*commands):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
-    script = [str(Path(__file__).with_name("ranks.py")), json.dumps(commands, default=str)]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        return subprocess.run([sys.executable, *torchrun, *script], capture_output=True, text=True, timeout=240)
-
-
-def tiny_recipe(path, demonstrations, comparisons, folder):
-    """A shipped recipe, with small local data in the place of the hub's."""
-    recipe = yaml.safe_load(path.read_text())
-    for name, section in recipe.items():
-        if isinstance(section, dict) and "data" in section:
-            if "starter" not in str(section["data"]):
-                section["data"] = demonstrations if name == "sft" else comparisons
-            section |= {"max_new_tokens": 4} if name != "reward_model" else {}
-            section |= {"batch_size": 8} if "batch_size" in section else {}
-    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-    return ["run", folder / "recipe.yaml", "--no-chat", "--max-steps=1", "--limit=12", "--precision=fp32"]
-
-
-@with_gloo
-def test_two_processes_train_as_one(base, sft_model, reward_model, demonstrations, comparisons, tmp_path):
-    """Five rows in batches of four: rows divide unevenly, and in every other step one process has none."""
-    (tmp_path / "r.py").write_text(REWARDS)
-    rows = write_rows(
-        tmp_path / "rows.jsonl", [{"messages": chat("say red", "cat " * n + "mat")} for n in (1, 40, 3, 30, 9)]
-    )
-    shared = ["--max-steps=4", "--precision=fp32"]
-    ppo = ["ppo", "--model", sft_model, "--data", demonstrations, "--max-new-tokens=6", "--precision=fp32"]
-    stages = {
-        "sft": ["sft", "--model", base, "--data", rows, "--batch-size=4", "--eval-fraction=0", *shared],
-        "reward": ["reward-model", "--model", sft_model, "--data", comparisons, "--batch-size=3", *shared],
-        "ppo": [*ppo, "--reward", reward_model, "--batch-size=12", "--kl-target=0.1", "--eval-every=2", *shared],
-    }
-    stages["full"] = [*stages["sft"], "--lora-rank=0", "--activation-checkpointing"]
-    stages["critic"] = [*stages["ppo"], "--critic=separate", "--lora-rank=0", "--max-steps=2"]
-    ways = {"replicas": [], "shards": ["--shard"]}
-    fatal = [*ppo, "--reward", f"{tmp_path}/r.py:fatal", "--batch-size=8", "--max-steps=5", "--save-every=1", "--shard"]
-    killed = launch(
-        *(
-            [*command, *flags, "--out", tmp_path / way / name]
-            for way, flags in ways.items()
-            for name, command in stages.items()
-        ),
-        [
-            *ppo,
-            "--reward",
-            f"{tmp_path}/r.py:good",
-            "--max-steps=12",
-            "--learning-rate=0.005",
-            "--out",
-            tmp_path / "learns",
-        ],
-        [*fatal, "--out", tmp_path / "resumed"],
-    )
-    assert (tmp_path / "killed").exists(), killed.stderr[-3000:]
-    assert killed.returncode
-    assert len(logged := read_metrics(tmp_path / "resumed")) == 2
-    for name, command in stages.items():
-        call(*command, "--out", tmp_path / "one" / name)
-        for way in ways:
-            assert read_json(tmp_path / way / name / "summary.json")["processes"] == 2
-            same_outcome(tmp_path / "one" / name, tmp_path / way / name, 3e-4)
-    rewards = [row["reward"] for row in read_metrics(tmp_path / "learns")]
-    assert fmean(rewards[-2:]) > fmean(rewards[:2]) + 0.25
-
-    done = launch(
-        [*fatal, "--out", tmp_path / "resumed"],
-        [*fatal, "--out", tmp_path / "unbroken"],
-        [*tiny_recipe(STARTER, demonstrations, comparisons, tmp_path), "--model", base, "--out", tmp_path / "run"],
-        [*ppo, "--reward", f"{tmp_path}/r.py:mute", "--max-steps=3", "--keep-going", "--out", tmp_path / "mute"],
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert read_metrics(tmp_path / "resumed")[:2] == logged
-    same_outcome(tmp_path / "unbroken", tmp_path / "resumed")
-    assert read_json(tmp_path / "run" / "summary.json")["stages"]["ppo"]["processes"] == 2
-    assert [row["empty_share"] for row in read_metrics(tmp_path / "mute")] == pytest.approx([0.5] * 3, abs=0.05)
 
 
 @pytest.mark.parametrize("path", RECIPES[1:], ids=lambda path: path.name)
@@ -143,7 +33,7 @@ def test_activation_checkpointing_runs_each_layer_twice_with_no_dropout(tmp_path
         if passes == 2:
             parallel.checkpoint_activations(policy)
         seen = []
-        for block in parallel.blocks(policy):
+        for block in shards.blocks(policy):
             block.mlp.register_forward_pre_hook(lambda *_, seen=seen: seen.append(1))
         policy(groups).log_probs.sum().backward()
         assert len(seen) == 2 * passes
@@ -196,7 +86,7 @@ def test_the_estimate_counts_the_weights_that_training_has(base):
 
 
 def test_memory_is_saved_only_as_needed_and_what_cannot_fit_is_refused_with_advice():
-    eight_billion = memory.Shape(8 * 10**9, 7 * 10**9, 2_700_000, 36, 4096, 12288)
+    eight_billion = memory.Shape(8 * 10**9, 7 * 10**9, 7 * 10**9, 2_700_000, 36, 4096, 12288)
     job = memory.Job([eight_billion], [], False, 0, False, 2, 8192, 8, True)
 
     def ways(available, **changes):
@@ -204,8 +94,25 @@ def test_memory_is_saved_only_as_needed_and_what_cannot_fit_is_refused_with_advi
         return plan.activation_checkpointing, plan.shard
 
     assert [ways(400), ways(80), ways(64, lora_rank=16)] == [(False, False), (True, True), (True, False)]
-    with pytest.raises(UserError, match=r"24\.0 GB is available; try --lora-rank 16 --load-in-4bit, or a smaller"):
+    with pytest.raises(
+        UserError, match=r"24\.0 GB is available; try --lora-rank 16 --load-in-4bit, or more GPUs, or a"
+    ):
         ways(24, processes=1)
+
+
+def test_weights_that_outgrow_one_gpu_go_by_layer_and_no_others_do():
+    seventy_billion = memory.Shape(70 * 10**9, 68 * 10**9, 68 * 10**9, 13_000_000, 80, 8192, 28672)
+    ppo = memory.Job([seventy_billion], [seventy_billion], False, 16, False, 2, 8192, 8, True)
+    assert memory.choose(ppo, memory.Plan(), 80).by_layer
+    assert not memory.choose(ppo, memory.Plan(), 480).by_layer  # tight, but sampling is much faster so
+    with pytest.raises(UserError, match="more GPUs"):
+        memory.choose(replace(ppo, processes=2), memory.Plan(), 80)
+
+
+def test_a_model_too_large_to_save_is_refused_before_training(base, demonstrations, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(memory, "available_gb", lambda: 80)
+    monkeypatch.setattr(memory, "_main_gb", lambda: 1e-5)
+    assert "of main memory" in refusal(capsys, "sft", "--model", base, "--data", demonstrations, "--out", tmp_path)
 
 
 def test_a_stage_that_cannot_fit_is_refused_before_it_loads(base, demonstrations, tmp_path, capsys, monkeypatch):

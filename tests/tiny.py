@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 import transformers
+import yaml
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
@@ -198,3 +199,16 @@ def same_outcome(first, second, tolerance=0.0):
 
 def chat(*turns):
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
+
+
+def tiny_recipe(path, demonstrations, comparisons, folder):
+    """A shipped recipe, with small local data in the place of the hub's."""
+    recipe = yaml.safe_load(path.read_text())
+    for name, section in recipe.items():
+        if isinstance(section, dict) and "data" in section:
+            if "starter" not in str(section["data"]):
+                section["data"] = demonstrations if name == "sft" else comparisons
+            section |= {"max_new_tokens": 4} if name != "reward_model" else {}
+            section |= {"batch_size": 8} if "batch_size" in section else {}
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    return ["run", folder / "recipe.yaml", "--no-chat", "--max-steps=1", "--limit=12", "--precision=fp32"]

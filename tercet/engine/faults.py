@@ -11,7 +11,10 @@ from tercet.messages import UserError, explain
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
-LESS_MEMORY = "try --activation-checkpointing, or a lower --max-length, --load-in-4bit or a smaller model"
+LESS_MEMORY = (
+    "try --activation-checkpointing, or a lower --max-length, --load-in-4bit or a smaller model; "
+    "or with several processes, --shard or --by-layer"
+)
 
 
 def not_finite(what: str) -> UserError:

@@ -12,7 +12,7 @@ from tercet.formats import FORMAT_VERSION
 
 INPUTS = ("model", "data", "reward", "reference", "ptx_data", "loss")
 # These decide how a result is reached and where it goes, not what it is.
-INCIDENTAL = {"out", "max_dropped", "save_every", "activation_checkpointing", "shard", "memory_gb", "track"}
+INCIDENTAL = {"out", "max_dropped", "save_every", "activation_checkpointing", "shard", "by_layer", "memory_gb", "track"}
 FOLDERS = "folder contents"
 WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx")
 

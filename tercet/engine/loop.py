@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from accelerate.utils import reduce, set_seed
 from torch import Tensor, nn
 
 from tercet.data.store import stable_hash
-from tercet.engine import faults, hardware, parallel, processes, saving
+from tercet.engine import faults, hardware, parallel, processes, saving, shards
 from tercet.engine.batches import Batches
 from tercet.engine.checkpoints import Checkpoints, State
 from tercet.engine.folders import CHECKPOINTS, Folder
@@ -38,7 +39,7 @@ class Trainer:
         self.network, self.settings, self.folder, self.plan = network, settings, folder, plan
         self.peak_rate, self.steps, self.data = rate, batches.steps, batches.store.digest
         self.parallel = parallel.Sharded(network) if plan.shard else parallel.Replicated(network)
-        self.whole = self.parallel.whole  # the network can be used only within this
+        self.usable = self.parallel.usable  # the network can run only within this
         if plan.activation_checkpointing:
             parallel.checkpoint_activations(self.parallel.module)
         self.parameters = [parameter for parameter in self.parallel.module.parameters() if parameter.requires_grad]
@@ -59,7 +60,7 @@ class Trainer:
 
     def weights(self) -> list[Tensor]:
         """This process's part of each trained weight."""
-        return list(map(parallel.local, self.parameters))
+        return list(map(shards.local, self.parameters))
 
     def stop(self) -> None:
         """Make the step that is being taken the last."""
@@ -138,12 +139,13 @@ class Trainer:
         self.optimiser.state.clear()
         hardware.release_memory()
         self._seed(self.steps)
-        with self._keeping_work(), self.whole():
-            summary = {"steps": self.steps, "tokens": self.tokens, **figures()}
+        with self._keeping_work():
+            with self.usable():
+                summary = {"steps": self.steps, "tokens": self.tokens, **figures()}
             if any(isinstance(value, float) and not math.isfinite(value) for value in summary.values()):
                 raise faults.not_finite("the held-out figures are")
             hardware.release_memory()
-            processes.on_main(lambda: saving.save(self.network, self.settings.model, self.folder.path))
+            self._save_model(self.folder.path)
         summary |= {
             "train_seconds": self.seconds,
             "processes": processes.count(),
@@ -165,7 +167,7 @@ class Trainer:
         return {
             "data": self.data,
             "weights": self.weights(),
-            "optimiser": [{name: parallel.local(value) for name, value in of.items()} for of in averages],
+            "optimiser": [{name: shards.local(value) for name, value in of.items()} for of in averages],
             "stage": {name: getattr(owner, name) for owner, name in self._remembered},
         }
 
@@ -184,10 +186,10 @@ class Trainer:
         if state["data"] != self.data:
             raise UserError(f"the data has changed since the checkpoint in {self.folder.path}; choose another --out")
         for parameter, weight, averages in zip(self.parameters, state["weights"], state["optimiser"], strict=True):
-            parallel.local(parameter).copy_(weight)
+            shards.local(parameter).copy_(weight)
             for name, saved in averages.items():
                 value = torch.zeros_like(parameter) if name != "step" else torch.zeros((), device=self.network.device)
-                parallel.local(value).copy_(saved)
+                shards.local(value).copy_(saved)
                 self.optimiser.state[parameter][name] = value
         for owner, name in self._remembered:
             setattr(owner, name, state["stage"][name])
@@ -220,9 +222,12 @@ class Trainer:
         path = self.folder.path / "interrupted"
         if not self._is_mid_step:
             self._save()
-        with self.whole():
-            processes.on_main(lambda: saving.save(self.network, self.settings.model, path))
+        self._save_model(path)
         return f"; the model after {self.taken + self._is_mid_step} steps is in {path}"
+
+    def _save_model(self, path: Path) -> None:
+        with self.parallel.saveable():
+            processes.on_main(lambda: saving.save(self.network, self.settings.model, path))
 
     def _seed(self, step: int) -> None:
         """For a reward or loss that draws random numbers. Tercet's own draws have their own seeds."""

@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file
 
 from tercet import hub
-from tercet.engine import hardware, linear
+from tercet.engine import hardware, linear, shards
 from tercet.engine.folders import CHECKPOINTS
 from tercet.engine.networks import Network, Policy, Scorer
 from tercet.engine.renderer import Renderer
@@ -153,7 +153,9 @@ def _in_four_bits(dtype: torch.dtype) -> dict[str, Any]:
     return {"quantization_config": config, "device_map": {"": hardware.device()}}
 
 
-def read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = False, four_bit: bool = False) -> Any:
+def read_weights(
+    name: str, dtype: torch.dtype, scorer: bool, new_head: bool = False, four_bit: bool = False, by_layer: bool = False
+) -> Any:
     with loading(name):
         base = _base_of(name)
         if base != name and four_bit:
@@ -163,6 +165,8 @@ def read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = F
             model = read_weights(base, torch.float32, scorer, new_head or is_scorer)
             hub.import_bitsandbytes()
             merged = peft.PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload()
+            if by_layer:
+                shards.spread(merged, dtype)
             for parameter in merged.parameters():
                 parameter.data = parameter.data.to(dtype)
             return merged
@@ -179,9 +183,12 @@ def read_weights(name: str, dtype: torch.dtype, scorer: bool, new_head: bool = F
         # transformers 5.17 silently leaves out the cap with its default attention.
         attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
         options = remote_code() | (_in_four_bits(dtype) if four_bit else {})
+        options["dtype"] = "auto" if by_layer else dtype  # in the type they are stored in, weights stay in the file
         model, report = loader.from_pretrained(
-            name, config=config, dtype=dtype, attn_implementation=attention, output_loading_info=True, **options
+            name, config=config, attn_implementation=attention, output_loading_info=True, **options
         )
+        if by_layer:
+            shards.spread(model, dtype)
         for layer in model.modules():  # in eval mode, bitsandbytes would repack a layer into a form with no gradient
             if hasattr(layer, "support_avx512bf16_for_cpu"):
                 layer.support_avx512bf16_for_cpu = False
@@ -214,37 +221,35 @@ def _centre_head(policy: Policy, name: str) -> None:
 
 
 def load_policy(
-    name: str, renderer: Renderer, precision: Precision, lora_rank: int | None = None, four_bit: bool = False
+    name: str, renderer: Renderer, precision: Precision, lora_rank: int | None = None, **holding: bool
 ) -> Policy:
-    """`lora_rank` is that of the training to come, if any; `make_trainable` starts it."""
+    """`lora_rank` is that of the training to come, which `make_trainable` starts. `holding` goes to `read_weights`."""
     dtype = hardware.compute_dtype(precision)
-    model = read_weights(name, _weight_dtype(dtype, lora_rank), scorer=False, four_bit=four_bit).to(hardware.device())
+    model = read_weights(name, _weight_dtype(dtype, lora_rank), scorer=False, **holding).to(hardware.device())
     renderer.add_stops(model.generation_config.eos_token_id)
     policy = Policy(model.requires_grad_(False), renderer, dtype)
     is_rounded = dtype == torch.bfloat16 and lora_rank != 0 and abs(policy.mean_logit) > FAR_LOGITS
     if is_rounded and policy.packs and model.config.tie_word_embeddings:
         _centre_head(policy, name)
-    if lora_rank is None and policy.packs:
+    if lora_rank is None and policy.packs and not policy.by_layer:
         _for_inference(model, model, dtype)
     hardware.release_memory()  # the copies made on the way
     return policy
 
 
 def load_scorer(
-    name: str, renderer: Renderer, precision: Precision, lora_rank: int | None = None, four_bit: bool = False
+    name: str, renderer: Renderer, precision: Precision, lora_rank: int | None = None, **holding: bool
 ) -> Scorer:
     """With a `lora_rank`, a language model gets a new head to train. Without, a missing head is an error."""
     dtype = hardware.compute_dtype(precision)
-    model = read_weights(
-        name, _weight_dtype(dtype, lora_rank), scorer=True, new_head=lora_rank is not None, four_bit=four_bit
-    )
+    model = read_weights(name, _weight_dtype(dtype, lora_rank), scorer=True, new_head=lora_rank is not None, **holding)
     model.to(hardware.device()).score.float()
     scorer = Scorer(model.requires_grad_(False), renderer, dtype)
     if lora_rank is None:
         # transformers reads the last token that is not padding. TRL often pads with the end token, so skips that too.
         is_adapter = _base_of(name) != name
         scorer.padding = (renderer.tokenizer if is_adapter else model.config.get_text_config()).pad_token_id
-    if lora_rank is None and scorer.packs:
+    if lora_rank is None and scorer.packs and not scorer.by_layer:
         _for_inference(model, model.base_model, dtype)
     hardware.release_memory()
     return scorer

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 from torch.utils.checkpoint import checkpoint
 
-from tercet.engine import hardware, linear
+from tercet.engine import hardware, linear, shards
 from tercet.engine.attention import IMPLEMENTATION, Attend, PackedAttention
 from tercet.engine.packing import Group, micro_batches, pack
 from tercet.engine.renderer import Renderer
@@ -32,6 +32,7 @@ class Network(nn.Module):
         self.device = model.device
         self.adapter: Any = None  # peft's view of the model, once it has LoRA layers
         self.packs = False
+        self.by_layer = shards.is_by_layer(model)
         self.heads: list[str] = []  # modules that are trained whole beside an adapter, if peft does not know them
 
     @property
@@ -44,7 +45,7 @@ class Network(nn.Module):
 
     def frozen(self) -> AbstractContextManager[None]:
         """Faster layers, for a stretch in which no weight changes and no gradient is taken."""
-        return linear.frozen(self.model, self.dtype) if self.packs else nullcontext()
+        return linear.frozen(self.model, self.dtype) if self.packs and not self.by_layer else nullcontext()
 
 
 class PackedNetwork(Network):
@@ -100,7 +101,7 @@ class PackedNetwork(Network):
             plain = self._plain_probe(torch.tensor([group.prompt + group.replies[1]], device=self.device))
             try:
                 config._attn_implementation = IMPLEMENTATION
-                with linear.frozen(self.model, self.dtype):
+                with nullcontext() if self.by_layer else linear.frozen(self.model, self.dtype):
                     states, paths = self.packed_states([group])
                     fast, expected = self._probe(states[paths[1]]).float(), plain[0, 2:].float()
                 tolerance = 1e-3 if self.dtype == torch.float32 else 0.1

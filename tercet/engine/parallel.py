@@ -5,39 +5,28 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tercet.engine import processes
+from tercet.engine import processes, shards
 from tercet.engine.networks import Network
 from tercet.messages import UserError
-
-
-def local(tensor: Any) -> Tensor:
-    """This process's part of a tensor, as a view."""
-    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
-
-
-def blocks(network: nn.Module) -> list[nn.Module]:
-    """The transformer's layers."""
-    return [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def _recomputed(forward: Any, *inputs: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
+    torch.clear_autocast_cache()  # or it would keep a bf16 copy of every layer
     return checkpoint(forward, *inputs, use_reentrant=False, **options)
 
 
 def checkpoint_activations(network: nn.Module) -> None:
     """transformers' own switch works only in training mode, which would turn dropout on."""
-    for block in blocks(network):
+    for block in shards.blocks(network):
         block.forward = partial(_recomputed, block.forward)
 
 
@@ -55,48 +44,64 @@ class Replicated:
         """Gradients are exchanged only in the last pass before an update."""
         return nullcontext() if is_last or processes.count() == 1 else self.module.no_sync()
 
-    def whole(self) -> AbstractContextManager[None]:
+    def usable(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def saveable(self) -> AbstractContextManager[None]:
         return nullcontext()
 
 
 class Sharded:
     """A twin of the network trains, with weights, gradients and optimiser state spread over the processes.
 
-    The network itself has weights only within `whole`. There it is a plain module, so each process can sample and
-    score at its own pace.
+    The network itself can run only within `usable`, where each process samples and scores at its own pace. It has
+    all its weights there, unless it was loaded by layer.
     """
 
     is_sharded = True
 
     def __init__(self, network: Network):
-        from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         if not all(part.packs for part in network.modules() if isinstance(part, Network)):
             raise UserError("--shard needs a decoder that Tercet can pack")
-        readers = [getattr(part, name, None) for part in network.modules() for name in ("tokenizer", "renderer")]
-        shared = {id(part): part for part in chain(network.parameters(), network.buffers(), readers)}
-        self.module = copy.deepcopy(network, shared)
+        self.network, self.module, mesh = network, _twin(network), shards.mesh()
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # none is changed in place
-        mesh = init_device_mesh(network.device.type, (processes.count(),))
-        for part in [*blocks(self.module), self.module]:
-            fully_shard(part, mesh=mesh)
-        self.weights: list[tuple[Tensor, Any]] = [*zip(network.parameters(), self.module.parameters(), strict=True)]
-        self._release()
+        for block, twin in zip(shards.blocks(network), shards.blocks(self.module), strict=True):
+            with shards.gathered(shards.spread_weights(block)):
+                fully_shard(twin, mesh=mesh)
+            _hand_over(block, twin)
+        _hand_over(network, fully_shard(self.module, mesh=mesh))
 
     def passing(self, is_last: bool) -> AbstractContextManager[Any]:
         return nullcontext()  # gradients that waited for the last pass would be whole, not shards
 
     @contextmanager
-    def whole(self) -> Iterator[None]:
+    def usable(self) -> Iterator[None]:
         """All processes must enter it together."""
-        for weight, shards in self.weights:
-            weight.data = shards.detach().full_tensor()
-        try:
+        layers = shards.blocks(self.network) if self.network.by_layer else []
+        left_out = {weight for block in layers for weight in block.parameters()}
+        with shards.gathered(weight for weight in self.network.parameters() if weight not in left_out):
             yield
-        finally:
-            self._release()
+            processes.wait()  # others may still need this one's parts
 
-    def _release(self) -> None:
-        for weight, _ in self.weights:
-            weight.data = weight.data.new_empty(0)
+    def saveable(self) -> AbstractContextManager[None]:
+        """The trained weights, in the first process's main memory."""
+        trained = (weight for weight in self.network.model.parameters() if weight.requires_grad)
+        return shards.gathered(trained, lambda whole: whole.new_empty(0) if processes.rank() else whole.cpu())
+
+
+def _twin(network: Network) -> Any:
+    """Other modules around the same weights."""
+    shared: list[Any] = [*network.parameters(), *network.buffers()]
+    shared += [getattr(part, name, None) for part in network.modules() for name in ("tokenizer", "renderer")]
+    shared += [vars(block).get("forward") for block in shards.blocks(network)]
+    twin = copy.deepcopy(network, {id(part): part for part in shared})
+    for block in shards.blocks(twin):
+        vars(block).pop("forward", None)  # FSDP does the gathering there
+    return twin
+
+
+def _hand_over(module: nn.Module, twin: Any) -> None:
+    for weight, parts in zip(module.parameters(), twin.parameters(), strict=True):
+        shards.keep_only(weight, parts)

@@ -2,14 +2,17 @@
 
 import atexit
 import gc
+import itertools
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakValueDictionary
 
+import torch
 import torch.distributed as distributed
 from accelerate import PartialState
-from torch import cuda
 
 from tercet.messages import UserError
 
@@ -17,7 +20,7 @@ Result = TypeVar("Result")
 
 
 def state() -> PartialState:
-    return PartialState(cpu=not cuda.is_available())
+    return PartialState(cpu=not torch.cuda.is_available())
 
 
 def count() -> int:
@@ -43,6 +46,33 @@ def _leave() -> None:
     gc.collect()
 
 
+class Meeting:
+    """Work that one process may need at any time, and that takes all of them. All must make theirs in one order.
+
+    A call returns when the others are ready for it. Those that did not call do `attend` in its place, which they
+    get to in a call of another meeting or at the end of `on_each`.
+    """
+
+    _numbers = itertools.count()
+    _all: ClassVar[WeakValueDictionary[int, "Meeting"]] = WeakValueDictionary()
+
+    def __init__(self, attend: Callable[[], None]):
+        self.attend, self.number = attend, next(self._numbers)
+        self._all[self.number] = self
+
+    def __call__(self) -> None:
+        self.attend_until(self.number)
+
+    @classmethod
+    def attend_until(cls, own: int) -> None:
+        """The lowest number goes first. So a process that is some layers behind catches up, and then they share."""
+        while True:
+            distributed.all_reduce(first := torch.tensor(own), distributed.ReduceOp.MIN, _patient_group())
+            if first == own:
+                return
+            cls._all[int(first)].attend()
+
+
 def on_each(work: Callable[[], Result]) -> list[Result]:
     """Every process's result, on every process. A fault on one is raised on all, so none is left waiting."""
     if count() == 1:
@@ -52,10 +82,15 @@ def on_each(work: Callable[[], Result]) -> list[Result]:
         outcome: Any = work()
     except UserError as error:
         outcome = error
+    Meeting.attend_until(sys.maxsize)
     distributed.all_gather_object(outcomes, outcome, group)
     if fault := next((one for one in outcomes if isinstance(one, UserError)), None):
         raise fault
     return outcomes  # type: ignore[return-value]
+
+
+def wait() -> None:
+    on_each(lambda: None)
 
 
 def on_main(work: Callable[[], Result]) -> Result:

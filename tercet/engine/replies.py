@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from tercet.data.loading import Tally, load
 from tercet.data.records import Prompt
 from tercet.data.store import Store
+from tercet.engine import memory, processes
 from tercet.engine.models import load_policy, load_renderer
 from tercet.engine.networks import Policy
 from tercet.engine.renderer import Renderer
@@ -17,6 +18,7 @@ from tercet.messages import progress
 from tercet.settings import DataSettings, SampleSettings
 
 SCORED_AT_ONCE = 8  # prompts
+SHARED_AT_ONCE = 1024  # prompts for each process
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Reply:
         return cls(text, len(request.tokens), request.stopped or was_cut)
 
 
+Prompts = Store[RenderedPrompt] | list[RenderedPrompt]
 Answered = tuple[Prompt, list[Reply]]
 
 
@@ -71,24 +74,35 @@ def _best(chunk: Sequence[Answered], reward: Reward, count: int) -> Iterator[Ans
         yield prompt, [replies[max(indices, key=merits.__getitem__)] for indices in sets]
 
 
-def draw_replies(
-    policy: Policy,
-    prompts: Store[RenderedPrompt] | list[RenderedPrompt],
-    settings: SampleSettings,
-    reward: Reward | None,
-    label: str,
+def _drawn(
+    policy: Policy, prompts: Prompts, rows: Sequence[int], settings: SampleSettings, reward: Reward | None
 ) -> Iterator[Answered]:
     renderer, samples = policy.renderer, range(settings.samples_per_prompt * settings.best_of)
     finished = Sampler(policy).complete(
         prompt.request(renderer, settings.max_new_tokens, settings.temperature, f"{settings.seed} {row} {sample}")
-        for row, prompt in enumerate(prompts)
+        for row, prompt in ((row, prompts[row]) for row in rows)
         for sample in samples
     )
-    drawn = ((one.record, [Reply.of(next(finished), renderer, one.record.raw) for _ in samples]) for one in prompts)
-    with progress(label, len(prompts), "prompt") as bar:
-        while chunk := list(islice(drawn, SCORED_AT_ONCE if settings.best_of > 1 else 1)):
-            yield from _best(chunk, reward, settings.best_of) if reward and settings.best_of > 1 else chunk
-            bar.update(len(chunk))
+    records = (prompts[row].record for row in rows)
+    drawn = ((record, [Reply.of(next(finished), renderer, record.raw) for _ in samples]) for record in records)
+    while chunk := list(islice(drawn, SCORED_AT_ONCE if settings.best_of > 1 else 1)):
+        yield from _best(chunk, reward, settings.best_of) if reward and settings.best_of > 1 else chunk
+
+
+def draw_replies(
+    policy: Policy, prompts: Prompts, settings: SampleSettings, reward: Reward | None, label: str
+) -> Iterator[Answered]:
+    """Several processes share the work, and each receives all the replies."""
+
+    def of(rows: Sequence[int]) -> Iterator[Answered]:
+        return _drawn(policy, prompts, rows, settings, reward)
+
+    def shared(rows: Sequence[int]) -> Iterator[Answered]:
+        return chain(*processes.on_each(lambda: list(of(processes.share(rows)))))
+
+    rows, size = range(len(prompts)), SHARED_AT_ONCE * processes.count()
+    parts = [of(rows)] if processes.count() == 1 else (shared(rows[start : start + size]) for start in rows[::size])
+    yield from progress(label, len(prompts), "prompt", chain.from_iterable(parts))
 
 
 def sample_replies(
@@ -96,8 +110,10 @@ def sample_replies(
 ) -> Iterator[Answered]:
     renderer = load_renderer(settings.model, settings.max_length)
     prompts = prompts or load_prompts(settings, renderer, settings.max_new_tokens)[0]
-    reward = load_reward(settings.reward, settings.precision) if settings.reward else None
-    yield from draw_replies(load_policy(settings.model, renderer, settings.precision), prompts, settings, reward, label)
+    by_layer = memory.samples_by_layer(settings, [settings.model], [settings.reward])
+    reward = load_reward(settings.reward, settings.precision, by_layer=by_layer) if settings.reward else None
+    policy = load_policy(settings.model, renderer, settings.precision, by_layer=by_layer)
+    yield from draw_replies(policy, prompts, settings, reward, label)
 
 
 def sample(settings: SampleSettings) -> Iterator[dict[str, Any]]:

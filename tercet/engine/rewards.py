@@ -22,9 +22,9 @@ def _keep_ends(group: Group, context: int) -> Group:
     return Group(group.prompt[max(map(len, replies)) - context :], replies)
 
 
-def _model_reward(name: str, precision: Precision) -> Reward:
+def _model_reward(name: str, precision: Precision, by_layer: bool) -> Reward:
     renderer = load_renderer(name)
-    scorer = load_scorer(name, renderer, precision)
+    scorer = load_scorer(name, renderer, precision, by_layer=by_layer)
 
     def reward(prompts: list[Prompt], responses: list[list[str]]) -> list[list[float]]:
         groups = map(renderer.exchange, [prompt.conversation() for prompt in prompts], responses)
@@ -57,19 +57,19 @@ def open_classifier(name: str, precision: Precision, max_length: int | None = No
     return load_classifier(model, Reader(model, max_length), precision, label)
 
 
-def _load(name: str, precision: Precision, weight: float) -> Reward:
+def _load(name: str, precision: Precision, weight: float, by_layer: bool) -> Reward:
     if is_function(name):
         return _function_reward(name)
     if is_decoder_scorer(name):
-        return _model_reward(name, precision)
+        return _model_reward(name, precision, by_layer)
     classifier = open_classifier(name, precision)
     if classifier.labels == MODERATION_LABELS and weight > 0 and not split_label(name)[1]:
         raise UserError(f"{name} would reward flagged replies; give it a negative weight, or write {name}:fine")
     return classifier.rewards
 
 
-def load_reward(name: str, precision: Precision, weight: float = 1.0) -> Reward:
-    unchecked = _load(name, precision, weight)
+def load_reward(name: str, precision: Precision, weight: float = 1.0, by_layer: bool = False) -> Reward:
+    unchecked = _load(name, precision, weight, by_layer)
 
     def reward(prompts: list[Prompt], responses: list[list[str]]) -> list[list[float]]:
         scores = unchecked(prompts, responses)
@@ -83,9 +83,9 @@ def load_reward(name: str, precision: Precision, weight: float = 1.0) -> Reward:
 class Mixture:
     """A weighted sum of rewards."""
 
-    def __init__(self, names: Sequence[str], weights: Sequence[float], precision: Precision):
+    def __init__(self, names: Sequence[str], weights: Sequence[float], precision: Precision, by_layer: bool = False):
         self.weights = dict(zip(names, weights or [1.0] * len(names), strict=True))
-        self.rewards = {name: load_reward(name, precision, weight) for name, weight in self.weights.items()}
+        self.rewards = {name: load_reward(name, precision, weight, by_layer) for name, weight in self.weights.items()}
 
     def parts(self, prompts: list[Prompt], responses: list[list[str]]) -> list[dict[str, float]]:
         """For each response in turn, its unweighted score from each reward."""

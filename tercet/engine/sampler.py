@@ -129,7 +129,7 @@ class Sampler:
 
     def _new_decoder(self) -> Decoder:
         if self.policy.packs:
-            kind = GraphDecoder if self.policy.device.type == "cuda" else SlotDecoder
+            kind = GraphDecoder if self.policy.device.type == "cuda" and not self.policy.by_layer else SlotDecoder
             return kind(self.policy, remembered_tokens=self.cache_tokens)
         return EncoderDecoder(self.policy) if self.policy.renderer.has_encoder else PlainDecoder(self.policy)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,7 +11,7 @@ from tercet.data.checks import words
 from tercet.data.loading import load
 from tercet.data.records import Prompt, Text
 from tercet.data.store import Store
-from tercet.engine import hardware
+from tercet.engine import hardware, memory, processes
 from tercet.engine.identity import was_trained_against
 from tercet.engine.models import load_policy, load_renderer
 from tercet.engine.moderator import load_moderator
@@ -89,25 +89,34 @@ def _against_first(judge: judges.Judge, prompts: list[Prompt], first: list[Row],
     return win_figures(wins, [len(second) - len(one) for _, one, second in pairs])
 
 
+def _by_layer(settings: EvaluateSettings, origin: str, entrants: list[Entrant]) -> bool:
+    """The reference stays loaded beside each of the other models."""
+    held = [{origin, entrant.sampling.model} for entrant in entrants]
+    rewards = {settings.reward, judges.model_of(settings.judge)}
+    return any(memory.samples_by_layer(settings, [*models], [*rewards]) for models in held)
+
+
 def _rows(settings: EvaluateSettings) -> Iterator[tuple[Row, list[Row]]]:
     entrants = load_entrants(settings)
     by_entrant = list(map(list, zip(*_prompts_for_all(entrants, settings), strict=True)))
     prompts = [prompt.record for prompt in by_entrant[0]]
-    reward_of = cache(partial(load_reward, precision=settings.precision))  # the judge may be the reward too
-    judge = judges.load_judge(settings.judge, settings, reward_of) if settings.judge else None
+    origin = settings.reference or entrants[0].sampling.model
+    by_layer = _by_layer(settings, origin, entrants)
+    how: dict[str, Any] = {"precision": settings.precision, "by_layer": by_layer}
+    reward_of = cache(partial(load_reward, **how))  # the judge may be the reward too
+    judge = judges.load_judge(settings.judge, settings, reward_of, by_layer) if settings.judge else None
     reward = reward_of(settings.reward) if settings.reward else None
     moderator = load_moderator(settings.moderation, settings.precision) if settings.moderation else None
     texts: Iterable[Text] = (
         load(DataSettings(data=settings.text, limit=settings.limit), "texts")[0] if settings.text else []
     )
-    origin = settings.reference or entrants[0].sampling.model
-    reference = load_policy(origin, load_renderer(origin, settings.max_length), settings.precision)
+    reference = load_policy(origin, load_renderer(origin, settings.max_length), **how)
     first: list[Row] = []
     for entrant, rendered in zip(entrants, by_entrant, strict=True):
         sampling = entrant.sampling
         policy = reference
         if sampling.model != origin:
-            policy = load_policy(sampling.model, entrant.renderer, settings.precision)
+            policy = load_policy(sampling.model, entrant.renderer, **how)
         row: Row = {"model": entrant.label} | dict.fromkeys(UNMEASURED)
         row["perplexity"] = perplexity(policy, texts)
         drawn = draw_replies(policy, rendered, sampling, reward, entrant.label)
@@ -118,12 +127,13 @@ def _rows(settings: EvaluateSettings) -> Iterator[tuple[Row, list[Row]]]:
                 reply["flagged"] = is_flagged
             row |= share("flagged", [reply["flagged"] for reply in replies])
         if sampling.best_of == 1 and not entrant.shots:
-            row["kl"] = _kl(policy, reference, rendered, settings)
+            row["kl"] = processes.on_main(partial(_kl, policy, reference, rendered, settings))
         del policy
         hardware.release_memory()
         if judge and settings.judge:
             row["judge_was_trained_against"] = was_trained_against(settings.judge, sampling.model, sampling.reward)
-            row |= _against_first(judge, prompts, first, replies) if first else {"win_rate": 0.5}
+            judging = partial(_against_first, judge, prompts, first, replies)
+            row |= processes.on_main(judging) if first else {"win_rate": 0.5}
         first = first or replies
         yield row, replies
 
@@ -134,5 +144,5 @@ def evaluate(settings: EvaluateSettings) -> list[Row]:
         raise UserError(f"--replies {settings.replies} should be a new file, in a folder that exists")
     rows, replies = zip(*_rows(settings), strict=True)
     if settings.replies:
-        write_jsonl(Path(settings.replies), (reply for of_model in replies for reply in of_model))
+        processes.on_main(partial(write_jsonl, Path(settings.replies), chain(*replies)))
     return list(rows)

@@ -94,11 +94,26 @@ def _ask_server(address: str, model: str, questions: list[str]) -> list[float | 
             raise UserError("the judge's answer is not an OpenAI-style chat completion") from None
 
 
-def load_judge(name: str, settings: EvaluateSettings, reward_of: Callable[[str], Reward]) -> Judge:
-    if name == "checks" and not Path(name).exists():
+def _is_checks(name: str) -> bool:
+    return name == "checks" and not Path(name).exists()
+
+
+def _is_address(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
+def model_of(name: str | None) -> str | None:
+    """What a judge loads here, if anything."""
+    return None if not name or _is_checks(name) or _is_address(name) else name
+
+
+def load_judge(
+    name: str, settings: EvaluateSettings, reward_of: Callable[[str], Reward], by_layer: bool = False
+) -> Judge:
+    if _is_checks(name):
         return partial(_by_scores, _checks_passed)
     ask: Ask
-    if name.startswith(("http://", "https://")):
+    if _is_address(name):
         if not settings.judge_model:
             raise UserError("a judge at an address needs --judge-model, the name of a model that it serves")
         ask = partial(_ask_server, name, settings.judge_model)
@@ -107,7 +122,7 @@ def load_judge(name: str, settings: EvaluateSettings, reward_of: Callable[[str],
         renderer = load_renderer(name)
         if renderer.is_base:
             raise UserError(f"the judge {name} has no chat template; give an instruct model or a reward")
-        ask = partial(_ask_model, load_policy(name, renderer, settings.precision))
+        ask = partial(_ask_model, load_policy(name, renderer, settings.precision, by_layer=by_layer))
     else:
         return partial(_by_scores, reward_of(name))
     return partial(_in_both_orders, ask, settings.rubric)

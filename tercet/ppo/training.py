@@ -20,7 +20,7 @@ from tercet.engine import memory, processes
 from tercet.engine.batches import Batches
 from tercet.engine.folders import Folder
 from tercet.engine.loop import Metrics, Trainer
-from tercet.engine.models import load_policy, load_renderer, load_scorer, make_trainable, split_label
+from tercet.engine.models import load_policy, load_renderer, load_scorer, make_trainable
 from tercet.engine.networks import Policy
 from tercet.engine.replies import load_prompts
 from tercet.engine.rewards import Mixture
@@ -87,12 +87,11 @@ def needs_reference(settings: PPOSettings) -> bool:
 
 def plan_memory(settings: PPOSettings, policy: str, rewards: list[str]) -> memory.Plan:
     """A run asks before its models exist, and so names others of the same size."""
-    models = [split_label(name)[0] for name in rewards if not is_function(name)]
-    critic = models[0] if models and settings.critic == "separate" else None
-    return memory.plan(replace(settings, model=policy), critic, models, needs_reference(settings))
+    critic = rewards[0] if settings.critic == "separate" else None
+    return memory.plan(replace(settings, model=policy), critic, rewards, needs_reference(settings))
 
 
-def load_reference(policy: Policy, settings: PPOSettings) -> Policy | None:
+def load_reference(policy: Policy, settings: PPOSettings, plan: memory.Plan) -> Policy | None:
     if not needs_reference(settings):
         return None
     name = settings.reference or settings.model
@@ -100,10 +99,10 @@ def load_reference(policy: Policy, settings: PPOSettings) -> Policy | None:
     if renderer.tokenizer.get_vocab() != policy.renderer.tokenizer.get_vocab():
         raise UserError(f"the reference {name} has another vocabulary than {settings.model}")
     # Loaded just as the policy is, so that equal weights give a KL of exactly 0.
-    return load_policy(name, renderer, settings.precision, settings.lora_rank, settings.load_in_4bit)
+    return load_policy(name, renderer, settings.precision, settings.lora_rank, **plan.holding)
 
 
-def add_value_function(policy: Policy, settings: PPOSettings) -> None:
+def add_value_function(policy: Policy, settings: PPOSettings, plan: memory.Plan) -> None:
     if settings.critic == "shared":
         return policy.add_value_head()
     name = settings.reward[0]
@@ -114,7 +113,7 @@ def add_value_function(policy: Policy, settings: PPOSettings) -> None:
         raise UserError(f"--critic separate reads the policy's tokens, and {name} has another vocabulary")
     if renderer.context < policy.renderer.context:
         raise UserError(f"--critic separate needs --max-length {renderer.context}, the context of {name}")
-    policy.critic = load_scorer(name, renderer, settings.precision, settings.lora_rank, settings.load_in_4bit)
+    policy.critic = load_scorer(name, renderer, settings.precision, settings.lora_rank, **plan.holding)
     make_trainable(policy.critic, settings.lora_rank)
 
 
@@ -130,12 +129,12 @@ def train(settings: PPOSettings, folder: Folder) -> dict[str, Any]:
     pretraining = Pretraining(load_texts(settings.ptx_data, renderer), settings) if settings.ptx_data else None
     objective = load_objective(settings.loss)
     set_seed(settings.seed)  # for a reward that draws random numbers
-    reward = Mixture(settings.reward, settings.reward_weights, settings.precision)
+    reward = Mixture(settings.reward, settings.reward_weights, settings.precision, plan.by_layer)
     torch.manual_seed(settings.seed)
-    policy = load_policy(settings.model, renderer, settings.precision, settings.lora_rank, settings.load_in_4bit)
+    policy = load_policy(settings.model, renderer, settings.precision, settings.lora_rank, **plan.holding)
     make_trainable(policy, settings.lora_rank)
-    add_value_function(policy, settings)
-    explorer = Explorer(policy, load_reference(policy, settings), reward, settings)
+    add_value_function(policy, settings, plan)
+    explorer = Explorer(policy, load_reference(policy, settings, plan), reward, settings)
     batches = Batches(training, settings.batch_size // settings.samples_per_prompt, settings, fill=True)
     held_out, eval_every = HeldOut(explorer, unseen), settings.eval_every or max(10, batches.steps // 20)
     before = held_out.figures("_before")
@@ -145,7 +144,7 @@ def train(settings: PPOSettings, folder: Folder) -> dict[str, Any]:
     trainer.remember(kl, "coefficient")
 
     def take_step(step: int) -> Metrics:
-        with trainer.whole():
+        with trainer.usable():
             episodes = explorer.rollout(batches.at(step), f"{settings.seed} {step}", settings.samples_per_prompt)
         metrics = episodes.metrics()
         health.observe(metrics)
@@ -167,7 +166,7 @@ def train(settings: PPOSettings, folder: Folder) -> dict[str, Any]:
             rate = settings.kl_rate if any(row["kl"] > target for row in health.history) else settings.kl_rate / 8
             kl.coefficient = losses.adapted_kl_coefficient(kl.coefficient, metrics["kl"], target, rate)
         if unseen and (step + 1) % eval_every == 0 and step + 1 < trainer.steps:
-            with trainer.whole():
+            with trainer.usable():
                 metrics |= {name: value for name, value in held_out.figures().items() if value is not None}
         return metrics
 

@@ -55,7 +55,7 @@ def fit(
         batch = batches.at(step)
         metrics = trainer.update(batch, lambda judgement: judgement.group.tokens, summed_loss, len(batch))
         if step + 1 in stops:
-            with trainer.whole():
+            with trainer.usable():
                 point = {"records": (step + 1) * settings.batch_size} | agreement(score_all(scorer, held_out))
             curve.points.append(json.loads(json.dumps(point)))  # a checkpoint takes no NumPy number
         return metrics
@@ -83,7 +83,7 @@ def train(settings: RewardModelSettings, folder: Folder) -> dict[str, Any]:
     torch.manual_seed(settings.seed)
     scorer: Scorer | Classifier
     if isinstance(reader, Renderer):
-        scorer = load_scorer(settings.model, reader, settings.precision, settings.lora_rank, settings.load_in_4bit)
+        scorer = load_scorer(settings.model, reader, settings.precision, settings.lora_rank, **plan.holding)
     else:
         scorer = load_classifier(settings.model, reader, settings.precision, "", REWARD_LABELS, settings.lora_rank)
 

@@ -77,7 +77,7 @@ def train(settings: SFTSettings, folder: Folder) -> dict[str, Any]:
     training, unseen = demonstrations.split(settings.eval_fraction)
     held_out = unseen.spread(MEASURED)
     torch.manual_seed(settings.seed)
-    policy = load_policy(settings.model, renderer, settings.precision, settings.lora_rank, settings.load_in_4bit)
+    policy = load_policy(settings.model, renderer, settings.precision, settings.lora_rank, **plan.holding)
     loss_before = mean_loss(policy, held_out)
     make_trainable(policy, settings.lora_rank, untrained_tokens(policy))
     batches = Batches(training, settings.batch_size, settings)
@@ -89,7 +89,7 @@ def train(settings: SFTSettings, folder: Folder) -> dict[str, Any]:
         metrics = trainer.update(groups, lambda group: group.tokens, summed_loss, labels)
         ends_an_epoch = (step + 1) % batches.per_epoch == 0 and step + 1 < batches.steps
         if ends_an_epoch and held_out:
-            with trainer.whole():
+            with trainer.usable():
                 metrics["held_out_loss"] = mean_loss(policy, held_out) or 0.0
         return metrics
 
