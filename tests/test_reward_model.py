@@ -11,7 +11,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from tiny import CHATML, chat, close, make_model, make_tokenizer, plain_model, write_rows
+from tiny import CHATML, call, chat, close, make_model, make_tokenizer, plain_model, refusal, write_rows
 
 from tercet.data.records import Prompt
 from tercet.engine import saving
@@ -103,6 +103,21 @@ def test_the_trained_head_survives_into_a_new_process(base, tmp_path, monkeypatc
     printed = subprocess.check_output([sys.executable, "-m", "tercet", "score", *flags])
     close(json.loads(printed)["scores"], trained[0], 1e-5)
     close(scores(tmp_path / "out" / "adapter", [ROW], tmp_path), trained, 1e-5)
+
+
+@pytest.mark.parametrize("template", [None, CHATML], ids=["plain", "new tokens"])
+def test_an_sft_adapter_starts_a_reward_model_as_its_folder_does(demonstrations, tmp_path, capsys, template):
+    base, sft = make_model(tmp_path / "base", tokenizer=make_tokenizer(template)), tmp_path / "sft"
+    call("sft", "--model", base, "--data", demonstrations, "--max-steps=3", "--learning-rate=0.01", "--out", sft)
+    before = []
+    for start in (sft, sft / "adapter"):
+        fit(start, [ROW], out := tmp_path / f"from_{start.name}", learning_rate=0)
+        before.append(load_file(out / "model.safetensors") | {"score.weight": 0})
+    torch.testing.assert_close(*before)
+    fit(sft / "adapter", [ROW], out := tmp_path / "trained")
+    [[good, bad]] = scores(out / "adapter", [ROW], tmp_path)
+    assert good > bad
+    assert "not a language model" in refusal(capsys, "sample", "--model", out / "adapter", "--data", demonstrations)
 
 
 def test_a_missing_head_is_an_error(sft_model, reward_model, tmp_path):

@@ -71,9 +71,9 @@ def loading(name: str) -> Iterator[None]:
 
 
 def _base_of(name: str) -> str:
-    """The model under a peft adapter; for a whole model, itself."""
+    """The whole model under any peft adapters."""
     adapter = find_adapter_config_file(name)
-    return peft.PeftConfig.from_pretrained(name).base_model_name_or_path if adapter else name
+    return _base_of(peft.PeftConfig.from_pretrained(name).base_model_name_or_path) if adapter else name
 
 
 def load_config(name: str) -> Any:
@@ -153,6 +153,22 @@ def _in_four_bits(dtype: torch.dtype) -> dict[str, Any]:
     return {"quantization_config": config, "device_map": {"": hardware.device()}}
 
 
+def _merged(adapter: str, scorer: bool, new_head: bool) -> Any:
+    """In fp32. Merged, so that switching off a later adapter gives this model, not its base."""
+    config = peft.PeftConfig.from_pretrained(adapter)
+    base, is_scorer = config.base_model_name_or_path, config.task_type == "SEQ_CLS"
+    if is_scorer and not scorer:
+        raise UserError(f"{adapter} is a reward model or classifier, not a language model")
+    model = read_weights(base, torch.float32, scorer, new_head or is_scorer)
+    adapted = model if scorer == is_scorer else read_weights(base, torch.float32, scorer=False)
+    hub.import_bitsandbytes()
+    merged = peft.PeftModel.from_pretrained(adapted, adapter, torch_device="cpu").merge_and_unload()
+    if adapted is model:
+        return merged
+    setattr(model, model.base_model_prefix, merged.base_model)  # a language model's trunk, under a new head
+    return model
+
+
 def read_weights(
     name: str, dtype: torch.dtype, scorer: bool, new_head: bool = False, four_bit: bool = False, by_layer: bool = False
 ) -> Any:
@@ -160,11 +176,8 @@ def read_weights(
         base = _base_of(name)
         if base != name and four_bit:
             raise UserError(f"--load-in-4bit needs a whole model, and {name} is an adapter")
-        if base != name:  # merged, so that switching off a later adapter gives this model, not its base
-            is_scorer = peft.PeftConfig.from_pretrained(name).task_type == "SEQ_CLS"
-            model = read_weights(base, torch.float32, scorer, new_head or is_scorer)
-            hub.import_bitsandbytes()
-            merged = peft.PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload()
+        if base != name:
+            merged = _merged(name, scorer, new_head)
             if by_layer:
                 shards.spread(merged, dtype)
             for parameter in merged.parameters():
