@@ -98,6 +98,23 @@ def test_a_folder_mixes_files_and_keeps_its_test_split_apart(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("between", ["\n", "\r\n", " \n\n"])
+@pytest.mark.parametrize("prompts", [["Name a fruit"], ["Hi, Bob", "Well, what is rain?", 'Say "hi", twice']])
+def test_a_text_file_has_a_prompt_a_line(tmp_path, prompts, between):
+    (path := tmp_path / "prompts.txt").write_bytes(f"\n{between.join(prompts)}\n\n".encode())
+    assert read(path, "prompts")[0] == [{"prompt": prompt} for prompt in prompts]
+
+
+def test_a_text_file_may_be_a_table_and_is_refused_where_its_prompts_may_have_several_lines(tmp_path):
+    (path := tmp_path / "rows.txt").write_text(table(), encoding="utf-8")
+    assert read(path, "demonstrations")[0] == RECORDS
+    path.write_text("text\tlabel\nHello\tfine\n")
+    assert read(path, "texts")[0] == [{"text": "Hello", "label": "fine"}]
+    path.write_text("Sum this up:\nIt rained.\n\nName a fruit\n")
+    with pytest.raises(UserError, match="line 4: only some lines have a blank one between them"):
+        read(path, "prompts")
+
+
 def test_cells_stay_text_in_a_set_with_subsets(tmp_path, monkeypatch):
     import datasets
 

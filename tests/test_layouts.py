@@ -119,6 +119,13 @@ def test_ratings_that_may_not_be_thumbs_are_refused(rows, values, cause):
         read(rows(*({"prompt": "q", "response": "a", "rating": value} for value in values)), "judgements")
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_pair_that_has_lost_its_prompt_is_not_given_the_start_of_its_replies(rows, order):
+    pair = {"chosen": "It is blue.", "rejected": "It is green."}
+    with pytest.raises(UserError, match="line 2: some pairs have a prompt field and some have none"):
+        read(rows(*[pair | {"prompt": "The sky?"}, pair][::order]), "judgements")
+
+
 @pytest.mark.parametrize("order", [1, -1], ids=["oldest first", "newest first"])
 @pytest.mark.parametrize("time", ["2025-03-04 10:0{}", "4/3/2025 10:0{}", "{}"])
 def test_a_support_export_becomes_conversations(rows, order, time):

@@ -140,12 +140,18 @@ def conversation_pairs(row: Row) -> Comparison:
     return pairs(row)
 
 
+def has_implicit_prompt(row: Row) -> bool:
+    """For a pair with no prompt field: whether only the words that its texts begin with can be its prompt."""
+    texts = [row["chosen"], row["rejected"]]
+    return not is_messages(texts[0]) and not all(str(text).lstrip().startswith("Human:") for text in texts)
+
+
 @layout("pairs of transcripts", "chosen rejected")
 def transcripts(row: Row) -> Comparison:
     if is_messages(row["chosen"]):
         return _between(row, turns_in(row, "chosen"), turns_in(row, "rejected"))
     texts = [row.text("chosen"), row.text("rejected")]
-    if all(text.lstrip().startswith("Human:") for text in texts):
+    if not has_implicit_prompt(row):
         return _between(row, *(joined(transcript(text)) for text in texts))
     shared = os.path.commonprefix(texts)  # noqa: RUF071
     shared = shared[: max(map(shared.rfind, " \n")) + 1]  # whole words
@@ -282,6 +288,24 @@ def recognise(row: Row) -> Layout:
         return plain
     names = ", ".join(row)[:200] or "(none)"
     raise ValueError(f"no known layout has the fields {names}; name them as in --columns YOURS=prompt YOURS=response")
+
+
+class Consistency:
+    """Catches rows that are sound alone, but ambiguous beside others of their source."""
+
+    def __init__(self) -> None:
+        self.lows: set[str] = set()
+        self.pair_forms: set[object] = set()
+
+    def check(self, found: Layout, row: Row) -> None:
+        if found.name.startswith("thumbs"):
+            self.lows |= {row.text("label").strip().removesuffix(".0")} & {"0", "-1"}
+        if found.read is pairs or (found.read is transcripts and has_implicit_prompt(row)):
+            self.pair_forms.add(found.read)
+        if len(self.lows) > 1:
+            raise ValueError("the thumbs hold both 0 and -1; leave the cell of an unrated reply blank")
+        if len(self.pair_forms) > 1:
+            raise ValueError("some pairs have a prompt field and some have none; give every pair one")
 
 
 def finish(record: AnyRecord, row: Row) -> AnyRecord:

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from tercet.data import limits
-from tercet.data.layouts import finish, recognise
+from tercet.data.layouts import Consistency, finish, recognise
 from tercet.data.records import AnyRecord, Unusable
 from tercet.data.rows import Layout, Names, Row, Rows
 from tercet.messages import UserError, explain
@@ -55,16 +55,13 @@ def _joined(found: Layout, stored: Iterator[tuple[str, str, str, bytes]], names:
 def read_entries(rows: Rows, names: Names) -> Iterator[Entry]:
     """The parts of a record may lie anywhere in the source, so they wait on disk until its end."""
     spread: dict[str, Layout] = {}
-    lows: set[str] = set()
+    consistency = Consistency()
     with closing(sqlite3.connect("", check_same_thread=False)) as waiting:
         waiting.execute("create table parts (layout, key, place, row)")
         for place, raw in rows:
             with at(place):
                 found = recognise(row := names.row(raw))
-                if found.name.startswith("thumbs"):
-                    lows |= {row.text("label").strip().removesuffix(".0")} & {"0", "-1"}
-                    if len(lows) > 1:
-                        raise ValueError("the thumbs hold both 0 and -1; leave the cell of an unrated reply blank")
+                consistency.check(found, row)
                 try:
                     if found.joined_by:
                         spread[found.name], key = found, repr(found.joined_by(row))

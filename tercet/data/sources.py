@@ -18,7 +18,7 @@ import chardet
 from tercet.data import starter
 from tercet.data.json_files import json_rows
 from tercet.data.rows import Names, Rows, plain_name
-from tercet.data.tables import bounded_lines, delimited_rows, workbook_rows
+from tercet.data.tables import DELIMITERS, bounded_lines, delimited_rows, workbook_rows
 from tercet.messages import UserError, explain, say
 
 HUB_OPTIONS = {"subset": "name", "split": "split", "data_dir": "data_dir", "revision": "revision"}
@@ -75,6 +75,27 @@ def _paragraphs(file: TextIO, name: str) -> Rows:
             yield f"{name}, line {numbers[0]}", {"text": "".join(texts).removesuffix("\n")}
 
 
+def _prompt_lines(file: TextIO, name: str) -> Rows:
+    say(f"reading {name} as a prompt a line; if it is a table, call it .csv")
+    last, gaps = 0, set()
+    for number, line in enumerate(bounded_lines(file, name), 1):
+        if line.strip():
+            gaps |= {number > last + 1} if last else set()
+            if len(gaps) > 1:
+                raise UserError(
+                    f"{name}, line {number}: only some lines have a blank one between them; "
+                    "take those out, or use JSONL for prompts of several lines"
+                )
+            last = number
+            yield f"{name}, line {number}", {"prompt": line.strip()}
+
+
+def _is_table(start: str, names: Names) -> bool:
+    """A spreadsheet calls its tab-separated files .txt. Commas alone prove nothing, since prose has them."""
+    lines = start.splitlines()
+    return any("\t" in line.strip() or names.is_header(re.split(f"[{DELIMITERS}]", line)) for line in lines)
+
+
 def _parquet_rows(path: Path) -> Rows:
     import pyarrow.parquet
 
@@ -95,16 +116,17 @@ def _file_rows(path: Path, kind: str, names: Names, options: Options) -> Rows:
         yield from workbook_rows(path, names, options.get("sheet"))
     else:
         with _text_file(path, options.get("encoding")) as file:
-            if ending == ".txt" and kind == "texts":
-                yield from _paragraphs(file, str(path))
-                return
             start = file.read(1000).lstrip()
             file.seek(0)
-            # A spreadsheet calls its tab-separated files .txt.
-            if ending in (".csv", ".tsv") or (not ending.endswith(("json", "jsonl")) and start[:1] not in "[{"):
-                yield from delimited_rows(file, str(path), names, is_tsv=ending == ".tsv")
-            else:
+            first = start.partition("\n")[0]
+            if ending == ".txt" and kind == "texts" and not ("\t" in first and names.is_header(first.split("\t"))):
+                yield from _paragraphs(file, str(path))
+            elif ending not in (".csv", ".tsv") and (ending.endswith(("json", "jsonl")) or start[:1] in "[{"):
                 yield from json_rows(file, str(path))
+            elif ending == ".txt" and not _is_table(start, names):
+                yield from _prompt_lines(file, str(path))
+            else:
+                yield from delimited_rows(file, str(path), names, is_tsv=ending == ".tsv")
 
 
 def _library_rows(name: str, options: Options) -> Rows:
