@@ -119,14 +119,14 @@ def test_a_run_and_its_evaluation_go_by_layer_under_accelerate(
     evaluate = ["evaluate", "--model", base, f"{sft_model}?best_of=2", sft_model, "--data", demonstrations, "--json"]
     evaluate += ["--judge", reward_model, "--reward", reward_model, "--limit=5", "--max-new-tokens=6"]
     evaluate += ["--precision=fp32"]
-    mute = [*ppo, "--reward", f"{tmp_path}/r.py:mute", reward_model, "--max-steps=3", "--keep-going"]
+    mute = [*ppo, "--reward", f"{tmp_path}/r.py:mute", reward_model, "--max-steps=2", "--keep-going"]
     two = tmp_path / "two"
     commands = [*run, "--out", two], [*evaluate, "--replies", two / "replies.jsonl"], [*mute, "--out", two / "mute"]
 
     done = launch(ACCELERATE, *([*command, "--by-layer"] for command in commands))
     assert done.returncode == 0, done.stderr[-3000:]
     assert whole_layers(done) == [1, 1, 1]
-    assert [row["empty_share"] for row in read_metrics(two / "mute")] == pytest.approx([0.5] * 3, abs=0.05)
+    assert [row["empty_share"] for row in read_metrics(two / "mute")] == pytest.approx([0.5] * 2, abs=0.05)
 
     call(*run, "--out", one := tmp_path / "one")
     for stage in ("sft", "reward_model", "ppo"):

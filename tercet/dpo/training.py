@@ -22,7 +22,7 @@ from tercet.engine.networks import Policy
 from tercet.engine.renderer import Renderer
 from tercet.evaluation.stages import stage
 from tercet.files import read_json, writing
-from tercet.messages import UserError, progress, say
+from tercet.messages import UserError, progress
 from tercet.reward_model.judgements import Judgement, Ranking, load_judgements
 from tercet.settings import DPOSettings
 
@@ -150,8 +150,7 @@ def train(settings: DPOSettings, folder: Folder) -> dict[str, Any]:
         trainer.train(resume_from_checkpoint=processes.on_main(lambda: _last_whole(folder.path / CHECKPOINTS)))
     seconds = time.time() - watch.started
     if watch.signals.received:
-        say(f"saved after {trainer.state.global_step} steps; the same command goes on from there")
-        faults.exit_as(watch.signals.received)
+        faults.exit_as(watch.signals.received, trainer.state.global_step, trainer.state.max_steps)
     figures = trainer.evaluate(held_out) if len(held_out) else {}
     policy = Policy(trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False), renderer, dtype)
     policy.__dict__["adapter"] = trainer.model if settings.lora_rank else None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from tercet.messages import UserError, explain
+from tercet.messages import UserError, explain, say
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
@@ -44,7 +44,8 @@ class Signals:
         os.write(2, b"\nstopping after this step; press Ctrl-C again to lose it\n")  # print is not re-entrant
 
 
-def exit_as(number: int) -> NoReturn:
+def exit_as(number: int, saved: int, steps: int) -> NoReturn:
+    say(f"saved after {saved} of {steps} steps; the same command goes on from there")
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 

@@ -86,11 +86,10 @@ class Trainer:
                 if signal or self._is_due(due):
                     due = time.monotonic() + max(SAVE_SECONDS, self._save() / SAVING_SHARE)
                 if signal:
-                    say(f"saved after {self.taken} of {self.steps} steps; the same command goes on from there")
-                    self.log.end({})
-                    faults.exit_as(signal)
-        if signals.received:  # during the last save
-            faults.exit_as(signals.received)
+                    break
+        if signal := max(processes.on_each(lambda: signals.received)):  # it may have come during the last save
+            self.log.end({})
+            faults.exit_as(signal, self._saved, self.steps)
 
     def accumulate(
         self,
