@@ -5,6 +5,7 @@ import gc
 import os
 import platform
 import sys
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,8 @@ import torch
 
 from tercet.engine import processes
 from tercet.settings import Precision
+
+TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4  # from malloc.h
 
 
 def device() -> torch.device:
@@ -30,15 +33,25 @@ def compute_dtype(precision: Precision) -> torch.dtype:
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
+def _set_malloc(options: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+@cache
 def tune_cpu_memory() -> None:
     # oneDNN keeps a kernel for each shape. Packed rows seldom repeat one, so its default caches leak gigabytes.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
     # glibc returns each large tensor to the system, and the page faults cost a tenth of a training step.
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+    _set_malloc({TRIM_THRESHOLD: 2**31 - 1, MMAP_MAX: 0})
+
+
+def return_large_tensors() -> None:
+    """For shards. glibc seldom reuses the room of a gathered layer, so the heap would grow past the whole model."""
+    tune_cpu_memory()
+    _set_malloc({MMAP_THRESHOLD: 2**18, MMAP_MAX: 2**16})
 
 
 def release_memory() -> None:

@@ -65,7 +65,7 @@ class Sharded:
 
         if not all(part.packs for part in network.modules() if isinstance(part, Network)):
             raise UserError("--shard needs a decoder that Tercet can pack")
-        self.network, self.module, mesh = network, _twin(network), shards.mesh()
+        self.network, self.module, mesh = network, _twin(network), shards.begin()
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # none is changed in place
         for block, twin in zip(shards.blocks(network), shards.blocks(self.module), strict=True):
             with shards.gathered(shards.spread_weights(block)):

@@ -17,7 +17,9 @@ def blocks(network: nn.Module) -> list[nn.Module]:
     return [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def mesh() -> Any:
+def begin() -> Any:
+    """Returns the mesh of devices that weights are spread over."""
+    hardware.return_large_tensors()
     return torch.distributed.init_device_mesh(hardware.device().type, (processes.count(),))
 
 
@@ -79,11 +81,11 @@ def spread(model: nn.Module, dtype: torch.dtype) -> None:
     """
     from torch.distributed.tensor import Shard, distribute_tensor
 
-    devices, in_blocks = mesh(), {weight for block in blocks(model) for weight in block.parameters()}
+    mesh, in_blocks = begin(), {weight for block in blocks(model) for weight in block.parameters()}
     for weight in model.parameters():
         whole = weight.detach().to(hardware.device(), dtype, copy=True)
         if weight in in_blocks:
-            keep_only(weight, distribute_tensor(whole, devices, [Shard(0)], src_data_rank=None))
+            keep_only(weight, distribute_tensor(whole, mesh, [Shard(0)], src_data_rank=None))
         else:
             weight.data = whole
     for block in blocks(model):
