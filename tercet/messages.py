@@ -39,11 +39,17 @@ def say(text: str) -> None:
         tqdm.write(text, file=sys.stderr)
 
 
+class Bar(tqdm):
+    def refresh(self, *arguments: Any, **options: Any) -> None:
+        if self.format_dict["elapsed"] >= self.delay:  # a message would bring it out early, and leave it there
+            super().refresh(*arguments, **options)
+
+
 def progress(label: str, total: int | None, unit: str, items: Iterable[Any] | None = None, **more: Any) -> tqdm:
     # A log file gets a line now and then, not ten a second.
     interval = 0.2 if sys.stderr.isatty() else 20
     more |= {"mininterval": interval, "maxinterval": interval, "disable": not is_main_process()}
-    return tqdm(items, desc=label, total=total, unit=unit, **more)
+    return Bar(items, desc=label, total=total, unit=unit, **more)
 
 
 def explain(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """The settings of every command. They load without torch, and become flags, help and YAML keys."""
 
 import os
+import re
 from dataclasses import field
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -625,6 +626,7 @@ def build(kind: type[Settings], values: dict[str, Any], where: str = "") -> Sett
         cause = explain(error)
         if not where and error.errors()[0]["loc"]:
             name, space, rest = cause.partition(" ")
+            name = re.sub(r"\.\d+", "", name)  # which of a flag's values; the message shows it
             cause = f"--{name.replace('_:', ':').replace('_', '-')}{space}{rest}"
         raise UserError(f"{where}{cause}") from None
 

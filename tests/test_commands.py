@@ -11,6 +11,7 @@ from tiny import call, plain_model, refusal, write_rows
 
 from tercet.cli import COMMANDS
 from tercet.engine.models import read_weights
+from tercet.messages import progress, say
 from tercet.recipe import STARTER, read_recipe
 from tercet.settings import RunSettings
 
@@ -32,6 +33,7 @@ def test_help_and_settings_load_without_torch():
         (["--epochs", "0"], "--epochs: Input should be greater than 0"),
         (["--learning-rate", "nan"], "--learning-rate"),
         (["--precision", "fp8"], "'auto', 'fp32' or 'bf16'"),
+        (["--track", "wandb", "paper"], "--track: Input should be 'tensorboard'"),
         (["--epocs", "2"], "unrecognized arguments: --epocs"),
         (["--config", "absent.yaml"], "cannot read absent.yaml"),
     ],
@@ -50,6 +52,17 @@ def test_every_flag_has_help(command, capsys):
     text = " ".join(capsys.readouterr().out.split())
     assert "None" not in text
     assert "--limit" not in text or "Read at most" in text or "Test only" in text
+
+
+def test_a_run_in_the_place_of_a_model_points_to_its_models(tmp_path, capsys):
+    (tmp_path / "run.json").write_text("{}")
+    assert f"{tmp_path / 'ppo'}" in refusal(capsys, "ask", "--model", tmp_path, "--message", "hi")
+
+
+def test_a_message_does_not_bring_out_a_bar_that_is_not_due(capsys):
+    for _ in progress("reading", None, "record", range(2), delay=60):
+        say("note")
+    assert capsys.readouterr().err.split() == ["note", "note"]
 
 
 def test_a_missing_flag_is_named(capsys):

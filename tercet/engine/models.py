@@ -48,6 +48,8 @@ def loading(name: str) -> Iterator[None]:
         if (path / CHECKPOINTS).is_dir() and not (path / "summary.json").is_file():
             raise UserError(f"{name} is unfinished; run its command again to go on with it")
     if path.is_dir() and not any(path.glob("*config.json")):
+        if (path / "run.json").is_file():
+            raise UserError(f"{name} is a run; name one of its models, such as {path / 'sft'} or {path / 'ppo'}")
         raise UserError(f"{name} holds no model: it has no config.json")
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
