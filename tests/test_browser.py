@@ -170,6 +170,7 @@ def test_markup_stays_text_on_every_page(visit, instruct, tmp_path, monkeypatch)
     expect(page.locator("#replies td").nth(1)).to_contain_text(HOSTILE)
     reveal(page.get_by_role("tab", name="Rank"))
     expect(page.locator("#rank .text").filter(has_text=HOSTILE)).to_have_count(5)
+    expect(page.locator("#rank-status")).not_to_contain_text("nothing to rank")
     assert not (tmp_path / "runs").exists()  # without --feedback, chatting saves nothing
 
 
@@ -339,6 +340,7 @@ def test_no_page_is_wider_than_a_phone(visit, instruct, monkeypatch):
         reveal(page.get_by_role("tab", name=name))
         expect(page.locator(part).first).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    expect(page.locator("#rank-status")).to_contain_text("nothing to rank")  # all the samples were alike
 
 
 def test_a_blind_vote_hides_the_models_until_it_is_cast(visit, sft_model, base, tmp_path):

@@ -15,6 +15,7 @@ from tercet.messages import UserError, say
 
 SPARES = 2  # more samples than are shown, since some come out the same
 UNDONE = 100  # judgements that can be taken back
+ONE_REPLY = "Every sample gave the same reply, so there is nothing to rank. Skip it, or write one."
 
 
 @dataclass
@@ -113,7 +114,7 @@ class Desk:
         round_ = self._current()
         given = [place for place in places[: len(round_.candidates)] if place is not None]
         if len(round_.candidates) < 2:
-            raise UserError("Every sample gave the same reply, so there is nothing to rank. Skip it, or write one.")
+            raise UserError(ONE_REPLY)
         if len(given) < len(round_.candidates):
             raise UserError("Give every reply a place first. Equal places are a tie.")
         row = {

@@ -7,7 +7,7 @@ from typing import Any
 import gradio as gr
 
 from tercet.chat_ui import views
-from tercet.chat_ui.desk import Desk
+from tercet.chat_ui.desk import ONE_REPLY, Desk
 from tercet.chat_ui.services import FRAME_SECONDS, Services
 from tercet.chat_ui.widgets import PRIVATE, QUIET, Values, handler
 from tercet.messages import UserError
@@ -125,6 +125,8 @@ class RankPage:
             self.written: "",
         }
         candidates = round_.candidates if round_ else []
+        if len(candidates) == 1:
+            screen[self.status] += views.text(ONE_REPLY)
         for index, (card, text, place) in enumerate(zip(self.cards, self.texts, self.places, strict=True)):
             screen |= {card: gr.update(visible=index < len(candidates)), place: None}
             if index < len(candidates):
