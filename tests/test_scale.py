@@ -7,6 +7,7 @@ import torch
 from tiny import call, chat, close, plain_model, read_metrics, refusal, tiny_recipe, write_rows
 
 from tercet.engine import memory, networks, parallel, shards
+from tercet.engine.estimate import Job, Plan, Shape
 from tercet.engine.models import load_config, load_policy, load_renderer, make_trainable
 from tercet.engine.packing import Group
 from tercet.files import read_json
@@ -78,7 +79,7 @@ def test_every_stage_learns_on_four_bit_weights(sft_model, demonstrations, compa
 
 
 def test_the_estimate_counts_the_weights_that_training_has(base):
-    shape = memory.Shape.of(load_config(base))
+    shape = Shape.of(load_config(base))
     policy = load_policy(base, load_renderer(base), "fp32", 4)
     assert shape.weights == sum(weight.numel() for weight in policy.parameters())
     make_trainable(policy, 4)
@@ -86,11 +87,11 @@ def test_the_estimate_counts_the_weights_that_training_has(base):
 
 
 def test_memory_is_saved_only_as_needed_and_what_cannot_fit_is_refused_with_advice():
-    eight_billion = memory.Shape(8 * 10**9, 7 * 10**9, 7 * 10**9, 2_700_000, 36, 4096, 12288)
-    job = memory.Job([eight_billion], [], False, 0, False, 2, 8192, 8, True)
+    eight_billion = Shape(8 * 10**9, 7 * 10**9, 7 * 10**9, 2_700_000, 36, 4096, 12288)
+    job = Job([eight_billion], [], False, 0, False, 2, 8192, 8, True)
 
     def ways(available, **changes):
-        plan = memory.choose(replace(job, **changes), memory.Plan(), available)
+        plan = memory.choose(replace(job, **changes), Plan(), available)
         return plan.activation_checkpointing, plan.shard
 
     assert [ways(400), ways(80), ways(64, lora_rank=16)] == [(False, False), (True, True), (True, False)]
@@ -101,12 +102,12 @@ def test_memory_is_saved_only_as_needed_and_what_cannot_fit_is_refused_with_advi
 
 
 def test_weights_that_outgrow_one_gpu_go_by_layer_and_no_others_do():
-    seventy_billion = memory.Shape(70 * 10**9, 68 * 10**9, 68 * 10**9, 13_000_000, 80, 8192, 28672)
-    ppo = memory.Job([seventy_billion], [seventy_billion], False, 16, False, 2, 8192, 8, True)
-    assert memory.choose(ppo, memory.Plan(), 80).by_layer
-    assert not memory.choose(ppo, memory.Plan(), 480).by_layer  # tight, but sampling is much faster so
+    seventy_billion = Shape(70 * 10**9, 68 * 10**9, 68 * 10**9, 13_000_000, 80, 8192, 28672)
+    ppo = Job([seventy_billion], [seventy_billion], False, 16, False, 2, 8192, 8, True)
+    assert memory.choose(ppo, Plan(), 80).by_layer
+    assert not memory.choose(ppo, Plan(), 480).by_layer  # tight, but sampling is much faster so
     with pytest.raises(UserError, match="more GPUs"):
-        memory.choose(replace(ppo, processes=2), memory.Plan(), 80)
+        memory.choose(replace(ppo, processes=2), Plan(), 80)
 
 
 def test_a_model_too_large_to_save_is_refused_before_training(base, demonstrations, tmp_path, capsys, monkeypatch):

@@ -50,7 +50,9 @@ class Checkpoints:
     def load(self, step: int) -> State:
         path = self.folder / f"step-{step}" / self.own
         if not path.is_file():
-            raise UserError(f"{path.parent} was saved with other sharding; launch as many processes as before")
+            parts = len(list(path.parent.glob("part-*.pt")))
+            way = f"launch {parts} processes, with --shard" if parts > 1 else "run without sharding"
+            raise UserError(f"{path.parent} was saved with other sharding; {way}")
         try:
             state = torch.load(path, map_location="cpu", weights_only=True)
         except Exception as error:  # torch raises many kinds for a damaged file

@@ -16,9 +16,9 @@ from tercet.data.store import stable_hash
 from tercet.engine import faults, hardware, parallel, processes, saving, shards
 from tercet.engine.batches import Batches
 from tercet.engine.checkpoints import Checkpoints, State
+from tercet.engine.estimate import Plan
 from tercet.engine.folders import CHECKPOINTS, Folder
 from tercet.engine.log import Log
-from tercet.engine.memory import Plan
 from tercet.engine.networks import Network
 from tercet.engine.packing import micro_batches
 from tercet.messages import RewardFailed, UserError, progress, say

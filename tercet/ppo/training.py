@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from tercet.engine import memory, processes
 from tercet.engine.batches import Batches
+from tercet.engine.estimate import Plan
 from tercet.engine.folders import Folder
 from tercet.engine.loop import Metrics, Trainer
 from tercet.engine.models import load_policy, load_renderer, load_scorer, make_trainable
@@ -85,13 +86,13 @@ def needs_reference(settings: PPOSettings) -> bool:
     return not settings.lora_rank or settings.reference not in (None, settings.model)
 
 
-def plan_memory(settings: PPOSettings, policy: str, rewards: list[str]) -> memory.Plan:
+def plan_memory(settings: PPOSettings, policy: str, rewards: list[str]) -> Plan:
     """A run asks before its models exist, and so names others of the same size."""
     critic = rewards[0] if settings.critic == "separate" else None
     return memory.plan(replace(settings, model=policy), critic, rewards, needs_reference(settings))
 
 
-def load_reference(policy: Policy, settings: PPOSettings, plan: memory.Plan) -> Policy | None:
+def load_reference(policy: Policy, settings: PPOSettings, plan: Plan) -> Policy | None:
     if not needs_reference(settings):
         return None
     name = settings.reference or settings.model
@@ -102,7 +103,7 @@ def load_reference(policy: Policy, settings: PPOSettings, plan: memory.Plan) -> 
     return load_policy(name, renderer, settings.precision, settings.lora_rank, **plan.holding)
 
 
-def add_value_function(policy: Policy, settings: PPOSettings, plan: memory.Plan) -> None:
+def add_value_function(policy: Policy, settings: PPOSettings, plan: Plan) -> None:
     if settings.critic == "shared":
         return policy.add_value_head()
     name = settings.reward[0]

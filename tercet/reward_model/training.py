@@ -12,6 +12,7 @@ from tercet.data.store import Store
 from tercet.engine import memory
 from tercet.engine.batches import Batches
 from tercet.engine.classifiers import REWARD_LABELS, Classifier, Reader, load_classifier
+from tercet.engine.estimate import Plan
 from tercet.engine.folders import Folder
 from tercet.engine.loop import Metrics, Trainer
 from tercet.engine.models import is_encoder, load_renderer, load_scorer, make_trainable
@@ -37,7 +38,7 @@ def fit(
     split: tuple[Store[Judgement], Store[Judgement]],
     settings: JudgementSettings,
     folder: Folder,
-    plan: memory.Plan,
+    plan: Plan,
     figures: Callable[[list[Scored]], dict[str, Any]],
 ) -> dict[str, Any]:
     """Train on the first of `split`. The summary holds `figures` of the second."""
