@@ -21,9 +21,7 @@ pytestmark = pytest.mark.skipif(
 
 TORCHRUN = "-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port}"
 TWO_NODES = [f"{TORCHRUN} --nnodes 2 --node-rank {node} --nproc-per-node 1" for node in range(2)]
-ACCELERATE = [
-    "-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}"
-]
+ACCELERATE = "-m accelerate.commands.launch --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}"
 REWARDS = """
 import os, pathlib, signal
 from tercet.engine import sampler
@@ -88,9 +86,9 @@ def test_two_nodes_train_as_one_process(base, sft_model, reward_model, compariso
     stages["critic"] = [*stages["ppo"], "--critic=separate", "--lora-rank=0", "--max-steps=2"]
     ways = {"replicas": [], "shards": ["--shard"], "layers": ["--by-layer"]}
     runs = {tmp_path / way / name: [*stages[name], *ways[way]] for way in ways for name in stages}
-    fatal = [*ppo, "--reward", f"{tmp_path}/r.py:fatal", "--batch-size=8", "--max-steps=5", "--save-every=1", "--shard"]
+    fatal = [*ppo, "--reward", f"{tmp_path}/r.py:fatal", "--batch-size=8", "--max-steps=5", "--save-every=1"]
     learning = [*ppo, "--reward", f"{tmp_path}/r.py:good", "--max-steps=12", "--learning-rate=0.005"]
-    runs |= {tmp_path / "learns": learning, tmp_path / "resumed": fatal}
+    runs |= {tmp_path / "learns": learning, tmp_path / "resumed": [*fatal, "--shard"]}
 
     killed = launch(TWO_NODES, *([*command, "--out", out] for out, command in runs.items()))
     assert (tmp_path / "killed").exists(), killed.stderr[-3000:]
@@ -106,7 +104,9 @@ def test_two_nodes_train_as_one_process(base, sft_model, reward_model, compariso
     rewards = [row["reward"] for row in read_metrics(tmp_path / "learns")]
     assert fmean(rewards[-2:]) > fmean(rewards[:2]) + 0.25
 
-    done = launch(ACCELERATE, *([*fatal, "--out", tmp_path / name] for name in ("resumed", "unbroken")))
+    done = launch(
+        [f"{ACCELERATE} --use_fsdp"], *([*fatal, "--out", tmp_path / name] for name in ("resumed", "unbroken"))
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     assert read_metrics(tmp_path / "resumed")[:2] == logged
     same_outcome(tmp_path / "unbroken", tmp_path / "resumed")
@@ -123,7 +123,7 @@ def test_a_run_and_its_evaluation_go_by_layer_under_accelerate(
     two = tmp_path / "two"
     commands = [*run, "--out", two], [*evaluate, "--replies", two / "replies.jsonl"], [*mute, "--out", two / "mute"]
 
-    done = launch(ACCELERATE, *([*command, "--by-layer"] for command in commands))
+    done = launch([f"{ACCELERATE} --multi_gpu"], *([*command, "--by-layer"] for command in commands))
     assert done.returncode == 0, done.stderr[-3000:]
     assert whole_layers(done) == [1, 1, 1]
     assert [row["empty_share"] for row in read_metrics(two / "mute")] == pytest.approx([0.5] * 2, abs=0.05)

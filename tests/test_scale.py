@@ -124,6 +124,11 @@ def test_a_stage_that_cannot_fit_is_refused_before_it_loads(base, demonstrations
     )
 
 
+def test_dpo_refuses_a_launcher_that_would_shard_it(sft_model, comparisons, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    assert "--use_fsdp" in refusal(capsys, "dpo", "--model", sft_model, "--data", comparisons, "--out", tmp_path)
+
+
 def test_metrics_reach_tensorboard_when_asked(base, demonstrations, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     call("sft", "--model", base, "--data", demonstrations, "--max-steps=3", "--track=tensorboard", "--out", tmp_path)

@@ -77,6 +77,8 @@ class Watch(transformers.TrainerCallback):
 
 
 def _config(settings: DPOSettings, folder: Path, dtype: torch.dtype) -> trl.DPOConfig:
+    if processes.launcher_asks_for_shards():
+        raise UserError("dpo cannot be sharded; launch it without --use_fsdp")
     each, rest = divmod(settings.batch_size, processes.count())
     if rest:
         raise UserError(f"--batch-size must be a multiple of the {processes.count()} processes")

@@ -81,7 +81,7 @@ def plan(
     tokens, on_gpu = hardware.micro_batch_tokens(dtype), torch.cuda.is_available()
     how = settings.lora_rank, settings.load_in_4bit, dtype.itemsize, tokens, processes.count(), on_gpu
     job = Job(trained, _reward_shapes(rewards), reference, *how)
-    shard = settings.shard or settings.by_layer or os.environ.get("ACCELERATE_USE_FSDP") == "true"
+    shard = settings.shard or settings.by_layer or (processes.launcher_asks_for_shards() and not job.four_bit)
     asked = Plan(settings.activation_checkpointing, shard and several, settings.by_layer and several, job.four_bit)
     available = settings.memory_gb or min(processes.on_each(available_gb))
     chosen = choose(job, asked, available)

@@ -51,6 +51,8 @@ def loading(name: str) -> Iterator[None]:
         if (path / "run.json").is_file():
             raise UserError(f"{name} is a run; name one of its models, such as {path / 'sft'} or {path / 'ppo'}")
         raise UserError(f"{name} holds no model: it has no config.json")
+    # With this, which `accelerate launch --use_fsdp` sets, only the first process would get the weights.
+    os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 import torch.distributed as distributed
 from accelerate import PartialState
+from accelerate.utils import parse_flag_from_env
 
 from tercet.messages import UserError
 
@@ -25,6 +26,10 @@ def state() -> PartialState:
 
 def count() -> int:
     return state().num_processes
+
+
+def launcher_asks_for_shards() -> bool:
+    return parse_flag_from_env("ACCELERATE_USE_FSDP")
 
 
 def rank() -> int:
