@@ -77,7 +77,8 @@ def loading(name: str) -> Iterator[None]:
 def _base_of(name: str) -> str:
     """The whole model under any peft adapters."""
     adapter = find_adapter_config_file(name)
-    return _base_of(peft.PeftConfig.from_pretrained(name).base_model_name_or_path) if adapter else name
+    base = peft.PeftConfig.from_pretrained(name).base_model_name_or_path if adapter else name
+    return name if base == name else _base_of(base)
 
 
 def load_config(name: str) -> Any:
@@ -248,7 +249,7 @@ def load_policy(
     is_rounded = dtype == torch.bfloat16 and lora_rank != 0 and abs(policy.mean_logit) > FAR_LOGITS
     if is_rounded and policy.packs and model.config.tie_word_embeddings:
         _centre_head(policy, name)
-    if lora_rank is None and policy.packs and not policy.by_layer:
+    if lora_rank is None and policy.can_freeze:
         _for_inference(model, model, dtype)
     hardware.release_memory()  # the copies made on the way
     return policy
@@ -266,7 +267,7 @@ def load_scorer(
         # transformers reads the last token that is not padding. TRL often pads with the end token, so skips that too.
         is_adapter = _base_of(name) != name
         scorer.padding = (renderer.tokenizer if is_adapter else model.config.get_text_config()).pad_token_id
-    if lora_rank is None and scorer.packs and not scorer.by_layer:
+    if lora_rank is None and scorer.can_freeze:
         _for_inference(model, model.base_model, dtype)
     hardware.release_memory()
     return scorer

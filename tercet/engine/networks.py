@@ -40,12 +40,17 @@ class Network(nn.Module):
         """What a reward model adds to its scores."""
         return getattr(self.model.config, "reward_offset", 0.0)
 
+    @property
+    def can_freeze(self) -> bool:
+        """Whether its layers may be replaced by faster snapshots, which hold whole weights."""
+        return self.packs and not self.by_layer
+
     def autocast(self, cache: bool = True) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=cache)
 
     def frozen(self) -> AbstractContextManager[None]:
         """Faster layers, for a stretch in which no weight changes and no gradient is taken."""
-        return linear.frozen(self.model, self.dtype) if self.packs and not self.by_layer else nullcontext()
+        return linear.frozen(self.model, self.dtype) if self.can_freeze else nullcontext()
 
 
 class PackedNetwork(Network):
