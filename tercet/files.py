@@ -2,8 +2,9 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -49,6 +50,33 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """A place for libraries to write in. Its files move into `folder` once all are whole.
+
+    A kill leaves their temporary files, as large as the weights, only there, and the next call clears them.
+    """
+    partial = folder / PARTIAL
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        with writing(folder):
+            (place := partial / folder.resolve().name).mkdir(parents=True)  # llama.cpp names a model after its folder
+            yield place
+            usual_mode = place.stat().st_mode & 0o666
+            moves = {path: folder / path.relative_to(place) for path in place.rglob("*") if path.is_file()}
+            for path in moves:
+                with suppress(OSError):  # not every file system has modes
+                    path.chmod(usual_mode)  # safetensors makes files that only their owner can read
+                sync(path)
+            for path, target in moves.items():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                path.replace(target)
+            for parent in {target.parent for target in moves.values()}:
+                sync(parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def read_json(path: Path) -> Any:

@@ -3,9 +3,11 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from importlib import import_module
+from multiprocessing import get_context
 from pathlib import Path
 
 import pytest
@@ -78,13 +80,45 @@ def fail(error):
     return raising
 
 
+@pytest.fixture(scope="module")
+def kill():
+    """Calls a function of kills.py in another process: this one has threads, so is not safe to fork."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        yield lambda way, *arguments: pool.submit(getattr(import_module("kills"), way), *arguments).result()
+
+
 @on_linux
 @pytest.mark.parametrize("stage", ["sft", "reward-model", "ppo"])
-def test_a_run_that_is_killed_at_random_ends_exactly_as_an_unbroken_one(commands, tmp_path, stage):
-    command = [sys.executable, Path(__file__).with_name("kills.py"), tmp_path, 20, *commands[stage], "--save-every=1"]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
-    assert json.loads(done.stdout)["resumed"]
+def test_a_run_that_is_killed_at_random_ends_exactly_as_an_unbroken_one(kill, commands, tmp_path, stage):
+    assert kill("at_random", tmp_path, [*commands[stage], "--save-every=1"], 20)["resumed"]
+
+
+@on_linux
+def test_a_kill_before_any_change_to_the_folder_loses_nothing(kill, commands, tmp_path):
+    command = [*commands["sft"], "--max-steps=2", "--save-every=1", "--limit=4"]
+    assert kill("at_each_change", tmp_path, command)["kills"] > 20
+
+
+@on_linux
+@pytest.mark.parametrize("name", ["sft", "export"])
+def test_a_kill_while_the_weights_are_written_leaves_no_stray_copy(kill, commands, sft_model, tmp_path, name):
+    command = [*commands["sft"], "--max-steps=1", "--lora-rank=1"] if name == "sft" else [name, "--model", sft_model]
+    left = kill("in_the_weights", tmp_path / "runs", command)
+    assert name == "export" or "adapter_model.safetensors" in left  # so it was not a checkpoint that was too large
+    assert {path.name for path in (tmp_path / "runs").iterdir()} == {"unbroken", "killed"}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no umask")
+@pytest.mark.parametrize(("umask", "mode"), [(0o002, 0o664), (0o077, 0o600)])
+def test_weights_are_as_readable_as_any_new_file(commands, tmp_path, umask, mode):
+    usual = os.umask(umask)
+    try:
+        call(*commands["sft"], "--max-steps=1", "--out", tmp_path / "out" / "sft")
+        call("export", "--model", tmp_path / "out" / "sft", "--out", tmp_path / "out" / "exported")
+    finally:
+        os.umask(usual)
+    assert len(list(tmp_path.glob("out/**/*.safetensors"))) == 4
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("out/**/*") if path.is_file()} == {mode}
 
 
 @pytest.mark.parametrize(

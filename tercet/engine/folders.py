@@ -37,7 +37,7 @@ def check_is_ours(out: Path, marker: str) -> None:
 
 
 @contextmanager
-def _locked(out: Path) -> Iterator[None]:
+def locked(out: Path) -> Iterator[None]:
     """The system lifts the lock when its process dies. Folders that were made for it and stay empty go again."""
     made = list(takewhile(lambda folder: not folder.exists(), [out, *out.parents]))
     try:
@@ -67,7 +67,7 @@ def claimed(out: Path, marker: str) -> Iterator[None]:
 
         def claim() -> None:
             check_is_ours(out, marker)
-            stack.enter_context(_locked(out))
+            stack.enter_context(locked(out))
 
         processes.on_main(claim)
         yield

@@ -11,7 +11,7 @@ from tercet.engine.classifiers import Classifier, read_classifier
 from tercet.engine.models import read_weights
 from tercet.engine.networks import Network, Policy, Scorer
 from tercet.engine.renderer import Renderer
-from tercet.files import absolute, sync, writing
+from tercet.files import absolute, filling
 
 
 def _padding_token(renderer: Renderer, vocabulary: int) -> str | None:
@@ -32,10 +32,8 @@ def _merged(network: Network, source: str, adapter: Path) -> Any:
 
 def save(network: Network, source: str, folder: Path) -> None:
     """Write whole fp32 weights, and any adapter beside them. `source` is the model that training began from."""
-    with writing(folder):
-        _write(network, source, folder)
-        for path in [*folder.iterdir(), *folder.glob("adapter/*")]:
-            sync(path)
+    with filling(folder) as partial:
+        _write(network, source, partial)
 
 
 def _write(network: Network, source: str, folder: Path) -> None:

@@ -1,7 +1,6 @@
 """The `export` command."""
 
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +8,12 @@ import huggingface_hub
 import transformers
 
 from tercet.engine.choices import model_choices
+from tercet.engine.folders import LOCK, locked
 from tercet.engine.identity import was_trained_from
 from tercet.engine.models import is_writer, load_renderer
 from tercet.exporting import gguf, lineage
 from tercet.exporting.card import card
-from tercet.files import writing
+from tercet.files import PARTIAL, filling
 from tercet.messages import UserError, explain, say
 from tercet.settings import ExportSettings
 
@@ -21,12 +21,12 @@ from tercet.settings import ExportSettings
 MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "generation_config.json")
 
 
-def _write(chain: list[lineage.Stage], folder: Path, name: str, converter: Path | None, kind: str) -> None:
+def _write(chain: list[lineage.Stage], folder: Path, converter: Path | None, kind: str) -> None:
     model, adapted = chain[-1].folder, lineage.adapted(chain)
     renderer = load_renderer(str(model))
     renderer.add_stops(transformers.GenerationConfig.from_pretrained(model).eos_token_id)
     for path in (path for pattern in MODEL_FILES for path in model.glob(pattern)):
-        shutil.copy(path, folder)
+        shutil.copyfile(path, folder / path.name)
     renderer.tokenizer.save_pretrained(folder)
     if converter:
         gguf.convert(converter, folder, kind)
@@ -41,7 +41,8 @@ def _write(chain: list[lineage.Stage], folder: Path, name: str, converter: Path 
         lineage.write_adapter(adapted, folder / "adapter")
         renderer.tokenizer.save_pretrained(folder / "adapter")
     (folder / "Modelfile").write_text(gguf.modelfile(renderer, bool(converter)), encoding="utf-8")
-    (folder / "README.md").write_text(card(name, chain, adapted[0].source if adapted else None), encoding="utf-8")
+    base = adapted[0].source if adapted else None
+    (folder / "README.md").write_text(card(folder.name, chain, base), encoding="utf-8")
 
 
 def _push(folder: Path, repository: str, is_public: bool) -> str:
@@ -54,20 +55,14 @@ def _push(folder: Path, repository: str, is_public: bool) -> str:
 
 
 def export(settings: ExportSettings) -> dict[str, Any]:
-    """Write `settings.out`, whole or not at all, and return its files."""
+    """Write `settings.out`, and return its files. They appear once all are whole."""
     model, out = next(iter(model_choices([settings.model]).values())), Path(settings.out).resolve()
     if not is_writer(model) or not (chain := lineage.stages(model)):
         raise UserError(f"{settings.model} is not a finished folder of sft, ppo, dpo or run")
-    if out.is_file() or (out.is_dir() and any(out.iterdir())):
+    if out.is_file() or (out.is_dir() and {path.name for path in out.iterdir()} - {LOCK, PARTIAL}):
         raise UserError(f"{settings.out} already holds something; choose another --out")
     converter = gguf.find_converter(settings.llama_cpp)
-    with writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
-            (partial := Path(scratch, out.name)).mkdir()
-            _write(chain, partial, out.name, converter, settings.gguf_type)
-            out.mkdir(exist_ok=True)
-            for path in partial.iterdir():
-                path.rename(out / path.name)
+    with locked(out), filling(out) as partial:
+        _write(chain, partial, converter, settings.gguf_type)
     result = {"out": settings.out, "files": sorted(path.name for path in out.iterdir())}
     return result | ({"pushed": _push(out, settings.push, settings.public)} if settings.push else {})
