@@ -101,6 +101,11 @@ def test_dpo_learns_the_preference(sft_model, demonstrations, tmp_path, capsys, 
     assert share_good(out, demonstrations) > share_good(sft_model, demonstrations) + 0.15
 
 
+def test_dpo_trains_in_its_first_step(sft_model, comparisons, tmp_path):
+    call("dpo", "--model", sft_model, "--data", comparisons, "--max-steps=1", "--limit=4", "--out", tmp_path)
+    assert (logits(plain_model(tmp_path)) - logits(plain_model(sft_model))).abs().max() > 1e-3
+
+
 def with_trl(trainer, config, model, data, use, folder, capsys, **options):
     """Train on Tercet's data as `data convert` gives it, and return the losses."""
     call("data", "convert", data, "--as", use, "--to", "trl")

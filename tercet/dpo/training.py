@@ -96,7 +96,7 @@ def _config(settings: DPOSettings, folder: Path, dtype: torch.dtype) -> trl.DPOC
         max_steps=settings.max_steps or -1,
         learning_rate=settings.peak_rate(LORA_RATE),
         warmup_steps=min(settings.warmup_share, 0.99),  # below 1, it is a share
-        lr_scheduler_type="cosine_with_min_lr",
+        lr_scheduler_type="cosine_warmup_with_min_lr",  # the other schedules take their first step at a rate of 0
         lr_scheduler_kwargs={"min_lr_rate": settings.final_rate_share},
         max_grad_norm=settings.max_gradient_norm,
         seed=settings.seed,
@@ -136,6 +136,7 @@ def train(settings: DPOSettings, folder: Folder) -> dict[str, Any]:
     model = read_weights(settings.model, dtype if settings.lora_rank else torch.float32, scorer=False)
     renderer.add_stops(model.generation_config.eos_token_id)
     watch = Watch(folder)
+    processes.on_main(folder.begin)  # first, since the trainer makes a folder there
     trainer = OnTokens(
         model,
         ref_model=None if settings.lora_rank else read_weights(settings.model, torch.float32, scorer=False),
@@ -147,7 +148,6 @@ def train(settings: DPOSettings, folder: Folder) -> dict[str, Any]:
     )
     trainer.remove_callback(transformers.PrinterCallback)
     watch.log = Log(folder.path, settings.track)
-    processes.on_main(folder.begin)
     with watch.signals.held(), writing(folder.path):
         trainer.train(resume_from_checkpoint=processes.on_main(lambda: _last_whole(folder.path / CHECKPOINTS)))
     seconds = time.time() - watch.started
