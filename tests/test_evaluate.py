@@ -233,5 +233,7 @@ def test_votes_give_a_win_rate_whichever_side_a_model_was_on(tmp_path, capsys):
     main(["votes", "--data", write_rows(tmp_path / "votes.jsonl", rows)])
     row = json.loads(capsys.readouterr().out)
     assert (row["model"], row["against"], row["judged"], row["win_rate"]) == ("PPO", "SFT", 4, 2.5 / 4)
+    main(["votes", "--data", write_rows(tmp_path / "votes.jsonl", [rows[0] | {"responses": ["same", "same"]}])])
+    assert json.loads(capsys.readouterr().out)["win_rate"] == 0.5
     with pytest.raises(SystemExit, match="line 1: a vote needs"):
         main(["votes", "--data", write_rows(tmp_path / "votes.jsonl", [vote(None, [0, 1])])])

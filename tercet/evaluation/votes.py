@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain, combinations
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from tercet.data.kinds import as_comparison
 from tercet.data.layouts import parse
@@ -16,6 +16,16 @@ from tercet.messages import UserError
 from tercet.settings import VoteSettings
 
 
+class Reply(NamedTuple):
+    rank: int
+    text: str
+
+
+def _second_wins(first: Reply, second: Reply) -> float:
+    """Equal texts tie, whichever was picked."""
+    return 0.5 if first.rank == second.rank or first.text == second.text else float(second.rank < first.rank)
+
+
 def _outcomes(row: Any, names: Names | None) -> Iterator[tuple[tuple[str, str], float, int]]:
     """For each two models in a judgement: the second's share of wins, and by how much its replies are longer."""
     record, models = as_comparison(parse(row, names)), row.get("models")
@@ -23,11 +33,11 @@ def _outcomes(row: Any, names: Names | None) -> Iterator[tuple[tuple[str, str], 
         raise ValueError("a vote needs responses, ranks and models, with an entry for each reply")
     replies = defaultdict(list)
     for model, rank, text in zip(models, record.ranks, record.responses, strict=True):
-        replies[str(model)].append((rank, len(text)))
+        replies[str(model)].append(Reply(rank, text))
     for first, second in combinations(sorted(replies, reverse=True), 2):
         pairs = [(one, other) for one in replies[first] for other in replies[second]]
-        wins = fmean((1 + (other[0] < one[0]) - (other[0] > one[0])) / 2 for one, other in pairs)
-        yield (first, second), wins, round(fmean(other[1] - one[1] for one, other in pairs))
+        wins = fmean(_second_wins(one, other) for one, other in pairs)
+        yield (first, second), wins, round(fmean(len(other.text) - len(one.text) for one, other in pairs))
 
 
 def tally(rows: Iterable[tuple[str, Any]], names: Names | None = None) -> list[dict[str, Any]]:
