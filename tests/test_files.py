@@ -63,6 +63,11 @@ def test_files_as_people_save_them(tmp_path, name):
     assert read(tmp_path / name, "demonstrations")[0] == RECORDS
 
 
+def test_a_form_whose_columns_are_questions_is_read_once_they_are_named(tmp_path):
+    (path := tmp_path / "form.csv").write_bytes(table(header=("Asked?", "Replied?")).encode())
+    assert read(path, "demonstrations", columns=["Asked?=prompt", "Replied?=response"])[0] == RECORDS
+
+
 def test_a_null_character_in_a_cell_is_text(tmp_path):
     (tmp_path / "rows.csv").write_bytes(b"text,label\na\0b,1\n")
     assert read(tmp_path / "rows.csv", "texts")[0] == [{"text": "a\0b", "label": "1"}]
@@ -156,7 +161,8 @@ def test_json_reads_the_same_in_pieces_of_any_size(rows, piece, as_list):
         ("a.csv", b"text,label\na, b,1\n", "line 2: more cells than the header"),
         ("a.csv", b'text,label\n"a,1\nb,0\n', "line 2: unexpected end of data"),
         ("a.csv", b"text,Text\na,b\n", "two columns are called 'text'"),
-        ("a.csv", b"What is the capital of France?,Paris\nAnd of Spain?,Madrid\n", "no known layout"),
+        ("a.csv", b"Name the capital of France,Paris\nAnd of Spain,Madrid\n", "no known layout"),
+        ("a.csv", b"Capital of France?,Paris\nOf Spain?,Madrid\n", "line 1: 'Capital of France.' reads like data"),
         ("a.json", b'[{"text": "a"}, {"text": "b"}', "not valid JSON"),
         ("a.jsonl", b'{"text": "caf\xc3\xa9 d\xc3\xa9j\xc3\xa0"}\n' * 9 + b'{"text": "caf\xe9"}\n', "not all utf-8"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "not a whole gzip file"),
@@ -164,7 +170,7 @@ def test_json_reads_the_same_in_pieces_of_any_size(rows, piece, as_list):
         ("a.parquet", b"prompt", "cannot read"),
         ("a.xls", b"prompt", "save it as"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_file_that_could_be_misread_is_refused(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)

@@ -16,6 +16,7 @@ from tercet.messages import UserError, explain
 
 HEADER_LINES = 30  # the header is looked for in so many
 DELIMITERS = ",;\t|"
+SENTENCE_ENDS = (*".?!", "\N{IDEOGRAPHIC FULL STOP}", "\N{FULLWIDTH QUESTION MARK}", "\N{ARABIC QUESTION MARK}")
 Lines = Iterator[tuple[str, list[str]]]  # each row's place and cells
 
 csv.field_size_limit(limits.ROW_CHARACTERS)
@@ -35,9 +36,21 @@ def _header_index(lines: list[list[str]], is_known: Callable[[list[str]], bool])
     return next(chain(named, wide), None)
 
 
-def _named(lines: Lines) -> Rows:
+def _check_is_header(place: str, cells: list[str], names: Names) -> None:
+    """Any two names may head a table, so one without a header would lose its first row."""
+    if names.is_header(cells) or names.columns.keys() & map(plain_name, cells):
+        return
+    if prose := [cell for cell in cells if cell.rstrip().endswith(SENTENCE_ENDS)]:
+        raise UserError(
+            f"{place}: {prose[0]!r:.60} reads like data, not a column's name; add a header such as prompt,response. "
+            "If it is a name, say what it means with --columns"
+        )
+
+
+def _named(lines: Lines, known: Names) -> Rows:
     """`lines` begins with the header."""
     place, header = next(lines)
+    _check_is_header(place, header, known)
     names = [plain_name(cell) for cell in header]
     if twice := [name for name, count in Counter(names).items() if count > 1 and name in FIELDS]:
         raise UserError(f"{place}: two columns are called {twice[0]!r}")
@@ -93,7 +106,7 @@ def delimited_rows(file: TextIO, name: str, names: Names, is_tsv: bool) -> Rows:
                 raise UserError(f"{place}: {limits.TOO_LONG}")
             yield place, cells
 
-    return _named(lines())
+    return _named(lines(), names)
 
 
 def _sheet_lines(sheet: Any, name: str) -> Lines:
@@ -132,4 +145,4 @@ def workbook_rows(path: Path, names: Names, wanted: str | None) -> Rows:
         if len(titles) != 1:
             raise UserError(f"name one sheet with data, as '{path}?sheet=NAME'; it has {', '.join(book.sheetnames)}")
         start = _header_index(heads[titles[0]], names.is_header)
-        yield from _named(islice(_sheet_lines(book[titles[0]], str(path)), start, None))
+        yield from _named(islice(_sheet_lines(book[titles[0]], str(path)), start, None), names)
