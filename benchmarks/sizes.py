@@ -6,8 +6,8 @@ python benchmarks/sizes.py recipes/eight-gpus.yaml --gpus 8 --gb 80
 import argparse
 
 from tercet.engine import hardware, memory
+from tercet.engine.configs import load_config
 from tercet.engine.estimate import Job, Plan, Shape
-from tercet.engine.models import load_config
 from tercet.recipe import read_recipe
 from tercet.settings import RunSettings
 
@@ -24,5 +24,5 @@ if __name__ == "__main__":
     for name, stage in {"sft": recipe.sft, "reward_model": first.reward_model, "ppo": first.ppo}.items():
         others = ([shape], not stage.lora_rank) if name == "ppo" else ([], False)
         how = stage.lora_rank, stage.load_in_4bit, 2, hardware.gpu_batch_tokens(flags.gb * 1e9), flags.gpus, True
-        asked = Plan(stage.activation_checkpointing, stage.shard or stage.by_layer, stage.by_layer)
+        asked = Plan(stage.activation_checkpointing, stage.shard, stage.by_layer)
         print(name, memory.choose(Job([shape], *others, *how), asked, flags.gb))

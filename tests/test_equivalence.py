@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tiny import PACKED, PLAIN, close, disturb, make_model, plain_log_probs, plain_model
 from torch.nn.functional import scaled_dot_product_attention
 
-from tercet.engine import attention, decoding, models, networks, saving
+from tercet.engine import adapters, attention, decoding, models, networks, saving
 from tercet.engine.attention import PackedAttention
 from tercet.engine.packing import Group, micro_batches, pack
 from tercet.engine.sampler import Request, Sampler
@@ -40,7 +40,7 @@ def folder(kind, tmp_path_factory):
 def load(folder, lora_rank=None, loader=models.load_policy, precision="fp32"):
     network = loader(folder, models.load_renderer(folder), precision, lora_rank)
     if lora_rank is not None:
-        models.make_trainable(network, lora_rank)
+        adapters.make_trainable(network, lora_rank)
     return network
 
 
@@ -86,7 +86,7 @@ def test_adapter_log_probs_and_gradients_equal_pefts(folder, tmp_path):
 def test_new_tokens_get_the_plain_gradient_from_the_head_too(tmp_path, tied):
     folder = make_model(tmp_path, tie_word_embeddings=tied)
     policy = models.load_policy(folder, models.load_renderer(folder), "fp32", 4)
-    models.make_trainable(policy, 4, new_tokens=[8, 9])
+    adapters.make_trainable(policy, 4, new_tokens=[8, 9])
     disturb(policy)
     trained = [weight for weight in policy.parameters() if weight.requires_grad]
     fast = torch.autograd.grad(policy(GROUPS).log_probs.mean(), trained)

@@ -9,7 +9,7 @@ from tiny import PACKED, count_fed, disturb, make_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tercet.engine import decoding, graphs, models
+from tercet.engine import adapters, decoding, graphs, models
 from tercet.engine.sampler import Request, Sampler
 
 WAITS = ("_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select", "lift_fresh")
@@ -60,7 +60,7 @@ def replies(policy, decoder):
 
 def load(folder):
     policy = models.load_policy(folder, models.load_renderer(folder), "fp32", 4)
-    models.make_trainable(policy, 4)
+    adapters.make_trainable(policy, 4)
     disturb(policy)
     policy.renderer.stop_ids = set()
     return policy

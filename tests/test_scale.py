@@ -7,8 +7,10 @@ import torch
 from tiny import call, chat, close, plain_model, read_metrics, refusal, tiny_recipe, write_rows
 
 from tercet.engine import memory, networks, parallel, shards
+from tercet.engine.adapters import make_trainable
+from tercet.engine.configs import load_config
 from tercet.engine.estimate import Job, Plan, Shape
-from tercet.engine.models import load_config, load_policy, load_renderer, make_trainable
+from tercet.engine.models import load_policy, load_renderer
 from tercet.engine.packing import Group
 from tercet.files import read_json
 from tercet.messages import UserError

@@ -15,9 +15,10 @@ import trl
 
 from tercet.data.store import Store
 from tercet.engine import faults, hardware, processes, saving
+from tercet.engine.adapters import lora_config
 from tercet.engine.folders import CHECKPOINTS, Folder
 from tercet.engine.log import Log
-from tercet.engine.models import load_renderer, lora_config, read_weights
+from tercet.engine.models import load_renderer, read_weights
 from tercet.engine.networks import Policy
 from tercet.engine.renderer import Renderer
 from tercet.evaluation.stages import stage

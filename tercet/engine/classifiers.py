@@ -13,7 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from tercet.data.records import Message, Prompt
 from tercet.engine import hardware, linear
-from tercet.engine.models import UNSTATED_CONTEXT, load_config, loading, remote_code
+from tercet.engine.configs import load_config, loading, remote_code
+from tercet.engine.models import UNSTATED_CONTEXT
 from tercet.engine.networks import Network
 from tercet.engine.packing import Group
 from tercet.messages import UserError

@@ -10,7 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from tercet.engine import shards
-from tercet.engine.models import remote_code
+from tercet.engine.configs import remote_code
 
 PROGRAM_BYTES = 0.6e9  # Python and the libraries, or CUDA's context
 WORKING_BYTES = 0.8e9  # chunks of logits, attention scores, and what the allocator holds on to
@@ -55,13 +55,16 @@ class Shape:
         return self.held_share(max(1, self.layers // 2))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     activation_checkpointing: bool = False
     shard: bool = False
     by_layer: bool = False  # sharded, and not gathered whole for sampling or scoring either
     four_bit: bool = False
     gb: float = 0.0  # the estimate
+
+    def __post_init__(self) -> None:
+        self.shard |= self.by_layer
 
     @property
     def holding(self) -> dict[str, bool]:

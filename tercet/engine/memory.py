@@ -10,8 +10,8 @@ import psutil
 import torch
 
 from tercet.engine import hardware, processes
+from tercet.engine.configs import is_decoder_scorer, load_config, split_label
 from tercet.engine.estimate import PROGRAM_BYTES, WORKING_BYTES, Job, Plan, Shape
-from tercet.engine.models import is_decoder_scorer, load_config, split_label
 from tercet.engine.user_code import is_function
 from tercet.messages import UserError, say
 from tercet.settings import EvaluateSettings, SampleSettings, TrainSettings
@@ -42,7 +42,7 @@ def choose(job: Job, asked: Plan, available: float) -> Plan:
     options = [asked, replace(asked, activation_checkpointing=True)]
     options += [replace(option, shard=True) for option in options if can_shard]
     for by_layer in sorted({asked.by_layer, can_shard}):
-        sized = [replace(option, shard=option.shard or by_layer, by_layer=by_layer) for option in options]
+        sized = [replace(option, by_layer=by_layer) for option in options]
         sized = [replace(option, gb=job.peak_gb(option)) for option in sized]
         if roomy := [option for option in sized if option.gb <= SAFE_SHARE * available]:
             return roomy[0]
@@ -81,7 +81,7 @@ def plan(
     tokens, on_gpu = hardware.micro_batch_tokens(dtype), torch.cuda.is_available()
     how = settings.lora_rank, settings.load_in_4bit, dtype.itemsize, tokens, processes.count(), on_gpu
     job = Job(trained, _reward_shapes(rewards), reference, *how)
-    shard = settings.shard or settings.by_layer or (processes.launcher_asks_for_shards() and not job.four_bit)
+    shard = settings.shard or (processes.launcher_asks_for_shards() and not job.four_bit)
     asked = Plan(settings.activation_checkpointing, shard and several, settings.by_layer and several, job.four_bit)
     available = settings.memory_gb or min(processes.on_each(available_gb))
     chosen = choose(job, asked, available)

@@ -6,7 +6,8 @@ from itertools import chain
 
 from tercet.data.records import Prompt
 from tercet.engine.classifiers import MODERATION_LABELS, Classifier, Reader, load_classifier
-from tercet.engine.models import is_decoder_scorer, load_renderer, load_scorer, split_label
+from tercet.engine.configs import is_decoder_scorer, split_label
+from tercet.engine.models import load_renderer, load_scorer
 from tercet.engine.packing import Group
 from tercet.engine.user_code import import_function, is_function
 from tercet.messages import RewardFailed, UserError

@@ -13,7 +13,8 @@ import numpy as np
 
 from tercet.data.checks import holds_answer
 from tercet.data.records import Prompt, user
-from tercet.engine.models import is_writer, load_policy, load_renderer
+from tercet.engine.configs import is_writer
+from tercet.engine.models import load_policy, load_renderer
 from tercet.engine.networks import Policy
 from tercet.engine.packing import Group
 from tercet.engine.rewards import Reward

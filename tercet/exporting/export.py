@@ -8,9 +8,10 @@ import huggingface_hub
 import transformers
 
 from tercet.engine.choices import model_choices
+from tercet.engine.configs import is_writer
 from tercet.engine.folders import LOCK, locked
 from tercet.engine.identity import was_trained_from
-from tercet.engine.models import is_writer, load_renderer
+from tercet.engine.models import load_renderer
 from tercet.exporting import gguf, lineage
 from tercet.exporting.card import card
 from tercet.files import PARTIAL, filling

@@ -17,11 +17,12 @@ from accelerate.utils import set_seed
 from torch import Tensor, nn
 
 from tercet.engine import memory, processes
+from tercet.engine.adapters import make_trainable
 from tercet.engine.batches import Batches
 from tercet.engine.estimate import Plan
 from tercet.engine.folders import Folder
 from tercet.engine.loop import Metrics, Trainer
-from tercet.engine.models import load_policy, load_renderer, load_scorer, make_trainable
+from tercet.engine.models import load_policy, load_renderer, load_scorer
 from tercet.engine.networks import Policy
 from tercet.engine.replies import load_prompts
 from tercet.engine.rewards import Mixture

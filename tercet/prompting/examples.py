@@ -13,7 +13,7 @@ from torch.nn.functional import normalize
 
 from tercet.data.records import TaskItem
 from tercet.engine import hardware
-from tercet.engine.models import loading, remote_code
+from tercet.engine.configs import loading, remote_code
 from tercet.messages import UserError
 from tercet.prompting.tasks import Task
 from tercet.settings import EMBEDDER, Selection

@@ -6,7 +6,8 @@ from typing import Any
 from tercet.data.loading import load
 from tercet.data.records import Prompt, Text
 from tercet.data.store import Store
-from tercet.engine.models import is_decoder_scorer, load_renderer, load_scorer
+from tercet.engine.configs import is_decoder_scorer
+from tercet.engine.models import load_renderer, load_scorer
 from tercet.engine.rewards import open_classifier
 from tercet.messages import progress
 from tercet.reward_model.judgements import exchange

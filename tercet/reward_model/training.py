@@ -10,12 +10,14 @@ import torch
 
 from tercet.data.store import Store
 from tercet.engine import memory
+from tercet.engine.adapters import make_trainable
 from tercet.engine.batches import Batches
 from tercet.engine.classifiers import REWARD_LABELS, Classifier, Reader, load_classifier
+from tercet.engine.configs import is_encoder
 from tercet.engine.estimate import Plan
 from tercet.engine.folders import Folder
 from tercet.engine.loop import Metrics, Trainer
-from tercet.engine.models import is_encoder, load_renderer, load_scorer, make_trainable
+from tercet.engine.models import load_renderer, load_scorer
 from tercet.engine.networks import Scorer
 from tercet.engine.renderer import Renderer
 from tercet.evaluation.stages import stage

@@ -5,7 +5,8 @@ from secrets import randbits
 
 from tercet.data.records import Prompt
 from tercet.engine.choices import model_choices, reward_model_of
-from tercet.engine.models import is_writer, load_policy, load_renderer
+from tercet.engine.configs import is_writer
+from tercet.engine.models import load_policy, load_renderer
 from tercet.engine.rewards import load_reward
 from tercet.engine.sampler import Request, Sampler
 from tercet.engine.worker import Worker

@@ -12,10 +12,11 @@ from tercet.data.loading import Tally, load
 from tercet.data.records import Demonstration, assistant, user
 from tercet.data.store import Store
 from tercet.engine import memory
+from tercet.engine.adapters import make_trainable
 from tercet.engine.batches import Batches
 from tercet.engine.folders import Folder
 from tercet.engine.loop import Metrics, Trainer
-from tercet.engine.models import load_policy, load_renderer, make_trainable
+from tercet.engine.models import load_policy, load_renderer
 from tercet.engine.networks import Policy
 from tercet.engine.packing import Group
 from tercet.engine.renderer import Renderer
