@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 COLOURS = ["red", "blue", "green", "one", "two", "cat", "mat", "sir"]
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def old_objects():
     """Each stage collects garbage several times, and would search all that the libraries and earlier tests hold."""
     gc.collect()

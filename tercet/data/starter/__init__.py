@@ -1,7 +1,8 @@
 """The starter set: model-written questions and demonstrations, and the prompts composed from them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache
 from importlib.resources import files
 from random import Random
 from typing import Any
@@ -82,20 +83,28 @@ def _demonstrations(training: list[Question]) -> Iterator[Demonstration]:
         yield Demonstration(messages=turns, split_group=question.question)
 
 
-def rows(name: str, kind: str) -> list[dict[str, Any]]:
+def _records(name: str, kind: str) -> Sequence[Demonstration | Prompt]:
     training, held_out = questions()
     if name == "starter" and kind == "demonstrations":
-        shuffled = sorted(_demonstrations(training), key=lambda record: stable_hash(str(record.messages)))
-        return [record.as_json() for record in shuffled]
+        return sorted(_demonstrations(training), key=lambda record: stable_hash(str(record.messages)))
     if kind != "prompts":
         raise UserError(f"{name} holds no {kind}; 'tercet run' ranks the SFT model's replies to its prompts")
     if name == "starter-held-out":
-        return [_constrained(question, "held out").as_json() for question in held_out]
+        return [_constrained(question, "held out") for question in held_out]
     if name != "starter":
-        return [prompt.as_json() for question in held_out for prompt in _unseen(question, name)]
+        return [prompt for question in held_out for prompt in _unseen(question, name)]
     # Questions that no demonstration answers come first: the SFT model's replies to them are typical.
     turns = range(PROMPTS_PER_QUESTION)
-    return [_constrained(question, f"prompt {turn}").as_json() for turn in turns for question in training[::-1]]
+    return [_constrained(question, f"prompt {turn}") for turn in turns for question in training[::-1]]
+
+
+@cache  # a run reads them for each of its steps
+def _lines(name: str, kind: str) -> list[str]:
+    return [json.dumps(record.as_json()) for record in _records(name, kind)]
+
+
+def rows(name: str, kind: str) -> list[dict[str, Any]]:
+    return list(map(json.loads, _lines(name, kind)))
 
 
 def fingerprint(name: str) -> str:
