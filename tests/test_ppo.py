@@ -65,8 +65,9 @@ def rollouts(monkeypatch):
 
 
 def share_good(model, data):
+    """Both rewards value "good" as highly as "good cat", so rounding decides which of them a policy settles on."""
     rows = sample(SampleSettings(model=model, data=data, samples_per_prompt=2, max_new_tokens=8))
-    return fmean(response == "good cat" for row in rows for response in row["responses"])
+    return fmean(response.startswith("good") for row in rows for response in row["responses"])
 
 
 @pytest.mark.parametrize(
@@ -92,8 +93,7 @@ def test_it_learns_from_a_function(run, sft_model, demonstrations, tmp_path, opt
 def test_it_learns_from_a_reward_model(run, reward_model, demonstrations, tmp_path):
     summary, _ = run(reward=reward_model, max_steps=25, eval_fraction=0.25)
     assert summary["held_out_reward"] > summary["held_out_reward_before"]
-    rows = sample(SampleSettings(model=tmp_path / "out", data=demonstrations, max_new_tokens=8))
-    assert fmean(row["responses"][0].startswith("good") for row in rows) > 0.8
+    assert share_good(tmp_path / "out", demonstrations) > 0.8
 
 
 def test_the_value_function_learns(run):
@@ -249,11 +249,11 @@ def test_a_model_that_cannot_be_packed_trains_too(run, tmp_path):
     assert rows[0]["kl"] == 0 != rows[-1]["kl"]
 
 
-@pytest.mark.parametrize("options", [{"samples_per_prompt": 1}, {"lora_rank": 0, "learning_rate": 0.001}], ids=str)
+@pytest.mark.parametrize("options", [{"samples_per_prompt": 1}, {"lora_rank": 0}], ids=str)
 def test_a_separate_critic_learns_values_and_the_reward_stays_fixed(
     run, reward_model, demonstrations, tmp_path, rollouts, options
 ):
-    _, rows = run(reward=reward_model, critic="separate", max_steps=30, **options)
+    _, rows = run(reward=reward_model, critic="separate", max_steps=30, learning_rate=0.001, **options)
     assert share_good(tmp_path / "out", demonstrations) > 0.8
     assert abs(rows[0]["kl"]) < 1e-5
     assert fmean(row["value_loss"] for row in rows[-5:]) < fmean(row["value_loss"] for row in rows[:2]) / 2
