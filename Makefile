@@ -2,14 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: run test lint browser bench bench-gpu
+.PHONY: run test test-slow lint browser bench bench-gpu
 
 # Pass flags with ARGS, as in: make run ARGS="--no-chat --seed 1"
 run: $(VENV)/installed
 	$(BIN)/tercet run $(ARGS)
 
 test: $(VENV)/installed-dev browser
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 # Installs Chromium where that needs no password. Without it the browser tests are skipped, and say so.
 browser:

@@ -7,6 +7,7 @@ After each command, the first process prints the most layers that had their weig
 
 import gc
 import json
+import os
 import sys
 import weakref
 
@@ -14,10 +15,13 @@ import tiny
 import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+from tercet import hub
 from tercet.engine import hardware
 from tercet.evaluation import html_report
 from tercet.messages import is_main_process
 
+if torch.cuda.device_count() == 1:  # NCCL lets processes share a GPU only if it takes them for two hosts
+    os.environ["NCCL_HOSTID"] = os.environ["RANK"]
 hardware.micro_batch_tokens = lambda dtype: 60  # so that the processes take different numbers of passes
 html_report.chart = tiny.no_chart
 layers, counts, forward = weakref.WeakSet(), [], LlamaMLP.forward
@@ -36,8 +40,9 @@ def counting(self, states):
 
 
 LlamaMLP.forward = counting
-gc.freeze()  # each stage collects garbage several times
+hub.import_bitsandbytes()
 for command in json.loads(sys.argv[1]):
+    gc.freeze()  # each stage collects garbage several times
     tiny.call(*command)
     if is_main_process():
         print(f"whole layers: {max(counts)}", flush=True)

@@ -9,16 +9,14 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
-import torch
 from tiny import call, chat, read_metrics, same_outcome, tiny_recipe, write_rows
 
 from tercet.files import read_json, read_jsonl
 from tercet.recipe import STARTER
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or torch.cuda.is_available(), reason="uses gloo on the loopback"
-)
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback")]
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 TORCHRUN = "-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port}"
 TWO_NODES = [f"{TORCHRUN} --nnodes 2 --node-rank {node} --nproc-per-node 1" for node in range(2)]
 ACCELERATE = "-m accelerate.commands.launch --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}"
@@ -53,7 +51,7 @@ def launch(launchers, *commands):
     script = [str(Path(__file__).with_name("ranks.py")), json.dumps(commands, default=str)]
 
     def run(launcher):
-        line, variables = launcher.format(port=port).split(), os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        line, variables = launcher.format(port=port).split(), os.environ | LOOPBACK
         return subprocess.run(
             [sys.executable, *line, *script], capture_output=True, text=True, timeout=240, env=variables
         )

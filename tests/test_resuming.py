@@ -88,14 +88,16 @@ def kill():
 
 
 @on_linux
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["sft", "reward-model", "ppo"])
 def test_a_run_that_is_killed_at_random_ends_exactly_as_an_unbroken_one(kill, commands, tmp_path, stage):
     assert kill("at_random", tmp_path, [*commands[stage], "--save-every=1"], 20)["resumed"]
 
 
 @on_linux
-def test_a_kill_before_any_change_to_the_folder_loses_nothing(kill, commands, tmp_path):
-    command = [*commands["sft"], "--max-steps=2", "--save-every=1", "--limit=4"]
+@pytest.mark.parametrize("stage", ["sft", pytest.param("dpo", marks=pytest.mark.slow)])
+def test_a_kill_before_any_change_to_the_folder_loses_nothing(kill, commands, tmp_path, stage):
+    command = [*commands[stage], "--max-steps=2", "--save-every=1", "--limit=4", "--lora-rank=0"]
     assert kill("at_each_change", tmp_path, command)["kills"] > 20
 
 
