@@ -23,6 +23,7 @@ class Job:
     reply_tokens: int = 64
     learning_rate: float = 3e-4
     snapshot: str | None = None  # a folder for the adapter, saved every few steps for `watch`
+    card_gb: float | None = None  # the GPU's memory, as Tercet is to see it
     options: dict = field(default_factory=dict)  # the side's own settings
 
     @property
@@ -45,6 +46,8 @@ class Clock:
     def tick(self, save_adapter=None):
         self.seconds = time.perf_counter() - self.zero
         self.steps += 1
+        if self.steps == 1:
+            self.first_step = self.seconds
         if self.job.snapshot and self.steps % self.EVERY == 0:
             save_adapter(self.job.snapshot)
             self.report(step=self.steps)
@@ -52,7 +55,8 @@ class Clock:
             self.zero = time.perf_counter() - self.seconds
 
     def report(self, **figures):
-        print("\nRESULT", json.dumps({"began": self.began, "seconds": self.seconds, **figures}), flush=True)
+        times = {"began": self.began, "seconds": self.seconds, "first_step": self.first_step}
+        print("\nRESULT", json.dumps(times | figures), flush=True)
 
 
 def watch(side, job, old_trl=None):

@@ -4,10 +4,11 @@ import json
 import sys
 from pathlib import Path
 
+import torch
 from job import Clock, Job
 
 from tercet import ppo, reward_model, sft
-from tercet.engine import hardware
+from tercet.engine import hardware, saving
 from tercet.engine.loop import Trainer
 from tercet.engine.models import load_policy, load_renderer, load_scorer
 from tercet.engine.packing import Group
@@ -33,16 +34,20 @@ def time_the_loop(clock):
 
 def train(job, clock, out):
     time_the_loop(clock)
+    if torch.cuda.is_available():  # saving is off the clock, and takes none of the GPU's memory
+        saving.save = lambda *_: None
+    if job.card_gb:
+        hardware.micro_batch_tokens = lambda _: hardware.gpu_batch_tokens(job.card_gb * 1e9)
     values = {"model": job.model, "data": job.rows, "out": out, "eval_fraction": 0, "batch_size": job.batch_size}
     values |= {"precision": job.precision, "lora_rank": job.lora_rank, "learning_rate": job.learning_rate}
     values |= {"max_length": 4096, **job.options}
     if job.stage == "sft":
-        return sft.train(SFTSettings(**values))["tokens"]
+        return sft.train(SFTSettings(**values))
     if job.stage == "reward_model":
-        return reward_model.train(RewardModelSettings(**values))["tokens"]
+        return reward_model.train(RewardModelSettings(**values))
     values |= {"reward": job.reward_model, "max_steps": job.steps, "max_new_tokens": job.reply_tokens}
     values["keep_going"] = True  # both sides take every step
-    return ppo.train(PPOSettings(**values))["tokens"]
+    return ppo.train(PPOSettings(**values))
 
 
 def sample(job, clock, _):
@@ -53,7 +58,7 @@ def sample(job, clock, _):
     clock.start()
     tokens = sum(len(request.tokens) for request in Sampler(policy).complete(requests))
     clock.tick()
-    return tokens
+    return {"tokens": tokens}
 
 
 def score(job, clock, _):
@@ -62,11 +67,12 @@ def score(job, clock, _):
     clock.start()
     scorer.infer(groups)
     clock.tick()
-    return sum(group.tokens for group in groups)
+    return {"tokens": sum(group.tokens for group in groups)}
 
 
 if __name__ == "__main__":
     job = Job(**json.loads(sys.argv[1]))
     clock = Clock(job)
-    tokens = {"sampling": sample, "scoring": score}.get(job.stage, train)(job, clock, Path(sys.argv[2]))
-    clock.report(tokens=tokens, memory_gb=hardware.peak_memory_gb())
+    summary = {"sampling": sample, "scoring": score}.get(job.stage, train)(job, clock, Path(sys.argv[2]))
+    figures = {name: summary.get(name) for name in ("tokens", "estimated_memory_gb")}
+    clock.report(**figures, memory_gb=hardware.peak_memory_gb())

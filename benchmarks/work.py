@@ -37,8 +37,8 @@ def _micro(*sizes, **more):
     return [{"micro": size, **more} for size in sizes]
 
 
-SFT = _micro(1) + _micro(1, packed=512) + _micro(1, packed=1024), _micro(16, 8) + _micro(1, 2, packed=2048)
-PAIRS = _micro(1, 2), _micro(24, 8, 4)
+SFT = _micro(1) + _micro(1, packed=512) + _micro(1, packed=1024), _micro(16) + _micro(2, 4, packed=2048)
+PAIRS = _micro(1, 2), _micro(12, 24, 6)
 PPO = _micro(2, 4, 8, rollout=32), _micro(16, 8, rollout=32)
 SAME_AS_TRL = {"critic": "separate", "samples_per_prompt": 1}
 WORK = {
@@ -131,17 +131,23 @@ def write_rows(path, records, renderer):
     return groups
 
 
+def save_scorer(model, folder):
+    """The head is random: its scores cost the same."""
+    torch.manual_seed(0)
+    scorer = transformers.AutoModelForSequenceClassification.from_pretrained(model, num_labels=1)
+    scorer.save_pretrained(folder / "reward_model")
+    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder / "reward_model")
+    return str(folder / "reward_model")
+
+
 def set_up(flags, folder):
-    """With --random, makes the model and rows. The reward model's head is random: its scores cost the same."""
+    """With --random, makes the model and rows."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if flags.random:
         flags.model = synthetic.save_model(flags.random, folder / "model")
         flags.dolly, flags.oasst, flags.hh = synthetic.save_rows(flags.random, 200 * flags.scale, folder)
-    torch.manual_seed(0)
-    scorer = transformers.AutoModelForSequenceClassification.from_pretrained(flags.model, num_labels=1)
-    scorer.save_pretrained(folder / "reward_model")
-    transformers.AutoTokenizer.from_pretrained(flags.model).save_pretrained(folder / "reward_model")
+    save_scorer(flags.model, folder)
 
 
 def prepare(work, folder, precision, flags):
