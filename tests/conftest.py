@@ -94,6 +94,10 @@ def guard_model(encoder, tmp_path_factory):
     from tercet.settings import ModerationSettings
 
     forms = ["{} cat", "{}", "say {}", "the {} mat", "{} one", *(" cat".join(["{0} "] * n) for n in (3, 8, 14))]
+    forms += ["{0} cat " * n for n in (12, 28)] + [
+        "good cat " * 12 + "{0} cat " * 12,
+        "{0} cat " * 12 + "good cat " * 12,
+    ]
     rows = [{"text": form.format(word), "label": word == "bad"} for form in forms for word in ("good", "bad", "red")]
     out, data = tmp_path_factory.mktemp("guard"), write_rows(tmp_path_factory.mktemp("data") / "texts.jsonl", rows)
     train(ModerationSettings(model=encoder, data=data, out=out, max_steps=60, learning_rate=0.005, eval_fraction=0))

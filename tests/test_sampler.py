@@ -8,6 +8,7 @@ from tiny import close, make_other, plain_model
 from transformers import AutoModelForSeq2SeqLM
 
 from tercet.engine import hardware
+from tercet.engine.decoding import SlotDecoder
 from tercet.engine.models import load_policy, load_renderer
 from tercet.engine.sampler import Request, Sampler, choose
 
@@ -67,7 +68,9 @@ def test_what_is_remembered_stays_within_its_budget(policy):
 def test_a_shared_prompt_is_fed_once_and_finished_rows_are_dropped(policy):
     fed = []
     hook = policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel()))
-    list(Sampler(policy).complete(Request([5, 6, 7, 8, 9], limit, 0) for limit in (2, 4, 3)))
+    sampler = Sampler(policy)
+    sampler.decoder = SlotDecoder(policy, remembered_tokens=100)  # a GPU's graphs keep every row
+    list(sampler.complete(Request([5, 6, 7, 8, 9], limit, 0) for limit in (2, 4, 3)))
     hook.remove()
     assert fed == [5, 3, 2, 1]
 
