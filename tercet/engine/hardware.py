@@ -72,9 +72,14 @@ def micro_batch_tokens(dtype: torch.dtype) -> int:
     return 896 if dtype == torch.bfloat16 else 448
 
 
+def gpu_bytes() -> int:
+    """What torch may use: the free memory, and what it has reserved, which after a training step is most of it."""
+    return torch.cuda.mem_get_info(device())[0] + torch.cuda.memory_reserved()
+
+
 def cache_bytes(weights: int) -> int:
     """The memory that the sampler may spend on keys and values, for a model with about that many weights."""
-    return torch.cuda.mem_get_info(device())[0] // 4 if torch.cuda.is_available() else max(2**29, weights)
+    return (gpu_bytes() - torch.cuda.memory_allocated()) // 4 if torch.cuda.is_available() else max(2**29, weights)
 
 
 def peak_memory_gb() -> float:

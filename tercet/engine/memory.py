@@ -30,7 +30,7 @@ def _main_gb() -> float:
 def available_gb() -> float:
     """For this process."""
     if torch.cuda.is_available():
-        return (torch.cuda.mem_get_info(hardware.device())[0] + torch.cuda.memory_reserved() + PROGRAM_BYTES) / 1e9
+        return (hardware.gpu_bytes() + PROGRAM_BYTES) / 1e9
     system = psutil.virtual_memory()  # it can page other programs out, but not all of them
     free = max(system.available + psutil.Process().memory_info().rss, 0.75 * system.total)
     return min(free / 1e9, _main_gb()) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
