@@ -146,7 +146,7 @@ def test_a_signal_saves_and_exits(commands, after_step, tmp_path, capsys, stage,
 def test_a_stop_for_collapse_is_remembered(sft_model, demonstrations, after_step, tmp_path, capsys):
     (tmp_path / "r.py").write_text("def short(prompts, responses): return [-len(text) for text in responses]")
     command = ["ppo", "--model", sft_model, "--data", demonstrations, "--reward", f"{tmp_path}/r.py:short"]
-    command += ["--max-steps=30", "--max-new-tokens=6", "--learning-rate=0.02", "--max-kl=0.5"]
+    command += ["--max-steps=30", "--max-new-tokens=6", "--learning-rate=0.02", "--max-kl=0.5", "--precision=fp32"]
     call(*command, "--out", tmp_path / "unbroken")
     summary = json.loads(capsys.readouterr().out)
     assert summary["kept_steps"] < summary["steps"] < 30
