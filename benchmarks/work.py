@@ -37,9 +37,9 @@ def _micro(*sizes, **more):
     return [{"micro": size, **more} for size in sizes]
 
 
-SFT = _micro(1) + _micro(1, packed=512) + _micro(1, packed=1024), _micro(16) + _micro(2, 4, packed=2048)
-PAIRS = _micro(1, 2), _micro(12, 24, 6)
-PPO = _micro(2, 4, 8, rollout=32), _micro(16, 8, rollout=32)
+SFT = _micro(1) + _micro(1, packed=512) + _micro(1, packed=1024), _micro(4, 2, packed=2048) + _micro(16)
+PAIRS = _micro(1, 2), _micro(12, 6)
+PPO = _micro(2, 4, 8, rollout=32), _micro(8, 16, rollout=32)
 SAME_AS_TRL = {"critic": "separate", "samples_per_prompt": 1}
 WORK = {
     "sft": Work("sft", "demonstrations", 64, 16, {"SFT": {}}, *SFT),
@@ -51,7 +51,10 @@ WORK = {
     "scoring": Work("scoring", "fours", 16, 16, {"Scoring": {}}, _micro(1, 4, 8), _micro(64, 16)),
 }
 STANDARD = list(WORK)
+# TRL counts packed rows, so 16 of them hold as many tokens as 200 of Tercet's.
+LARGE = {"SFT, 32,000 tokens an update": {"batch_size": 200}}, _micro(1, packed=2048), _micro(4, 2, packed=2048)
 WORK |= {
+    "large-sft": Work("sft", "demonstrations", 175, 16, *LARGE),
     "long-sft": Work("sft", "demonstrations", 2, 2, {"SFT, 2,000 tokens": {}}, _micro(1), _micro(2), LONG),
     "long-pairs": Work("reward_model", "pairs", 2, 2, {"Pairs, 2,000 tokens": {}}, _micro(1), _micro(2), LONG),
     "long-ppo": Work(
