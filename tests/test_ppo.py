@@ -314,7 +314,7 @@ def test_a_reward_that_fails_later_leaves_the_model_so_far(run, sft_model, tmp_p
 
 
 def test_the_kl_penalty_adapts_toward_its_target(run):
-    options = {"max_steps": 50, "batch_size": 32, "kl_coefficient": 0.2}
+    options = {"max_steps": 50, "batch_size": 32, "kl_coefficient": 0.2, "keep_going": True}
     free, low = run(out="free", **options)[1], run(out="low", kl_target=0.15, **options)[1]
     assert {row["kl_coefficient"] for row in free} == {0.2}
     assert low[1]["kl_coefficient"] < 0.2 < low[-1]["kl_coefficient"]
