@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
+import torch
 from tiny import call, chat, read_metrics, same_outcome, tiny_recipe, write_rows
 
 from tercet.files import read_json, read_jsonl
@@ -107,7 +108,7 @@ def test_two_nodes_train_as_one_process(base, sft_model, reward_model, compariso
     )
     assert done.returncode == 0, done.stderr[-3000:]
     assert read_metrics(tmp_path / "resumed")[:2] == logged
-    same_outcome(tmp_path / "unbroken", tmp_path / "resumed")
+    same_outcome(tmp_path / "unbroken", tmp_path / "resumed", 3e-4 * torch.cuda.is_available())  # it sums in any order
 
 
 def test_a_run_and_its_evaluation_go_by_layer_under_accelerate(

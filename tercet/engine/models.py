@@ -113,8 +113,10 @@ def read_weights(
         missing = set(report["missing_keys"])
         if new_head and "score.weight" in missing:
             missing.remove("score.weight")
-            # Not zeros: the trunk would get no gradient until the head had grown.
-            nn.init.normal_(model.score.weight, std=model.score.in_features**-0.5)
+            # Not zeros: the trunk would get no gradient until the head had grown. By layer, the head is already on
+            # the GPU, whose generator would give the same seed other numbers.
+            drawn = torch.empty_like(model.score.weight, device="cpu").normal_(std=model.score.in_features**-0.5)
+            model.score.weight.data.copy_(drawn)
         if missing:
             raise UserError(f"{name} lacks the weight {min(missing)}")
         return model
