@@ -1,4 +1,4 @@
-# A 1.7B base model on one GPU of 24 GB or more. The settings are starting points: this has not been run at size.
+# A 1.7B base model on one GPU of 24 GB or more. The settings are starting points: only a random model has run at size.
 model: Qwen/Qwen3-1.7B-Base
 seed: 0
 lora_rank: 32
