@@ -11,7 +11,6 @@ from tercet.settings import (
     RewardModelSettings,
     RunSettings,
     SampleSettings,
-    Settings,
     SFTSettings,
     Stage,
     build,
@@ -80,7 +79,9 @@ def read_recipe(run: RunSettings, repeat_seed: int | None = None) -> Recipe:
         root = Path(run.out, f"seed-{repeat_seed}") if is_repeated(name, number) else Path(run.out)
         return str(root / name if number == 1 else root / f"round-{number}" / name)
 
-    def section(name: str, kind: type[Settings], defaults: dict[str, Any], number: int = 1, **fixed: Any) -> Settings:
+    def section[Settings](
+        name: str, kind: type[Settings], defaults: dict[str, Any], number: int = 1, **fixed: Any
+    ) -> Settings:
         own = named_values(recipe.get(name) or {}, f"{path}: {name}")
         if number > 1:
             own |= named_values(changes.get(name) or {}, f"{path}: later_rounds.{name}")

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationError
@@ -616,10 +616,7 @@ class RunSettings:
     """Read at most this many records in every stage, for a quick trial."""
 
 
-Settings = TypeVar("Settings")
-
-
-def build(kind: type[Settings], values: dict[str, Any], where: str = "") -> Settings:
+def build[Settings](kind: type[Settings], values: dict[str, Any], where: str = "") -> Settings:
     try:
         return kind(**values)
     except ValidationError as error:

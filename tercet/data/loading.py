@@ -11,7 +11,7 @@ from tercet.data.reading import Entry, at, read_entries
 from tercet.data.records import Record, Unusable, Unwanted
 from tercet.data.rows import Names
 from tercet.data.sources import read_rows
-from tercet.data.store import Item, Store
+from tercet.data.store import Store
 from tercet.messages import UserError, progress, say
 from tercet.settings import DataSettings, Kind, TrainSettings
 
@@ -70,7 +70,7 @@ class Tally:
         return "; ".join(places[: self.most_places]) + "; ..." * (len(places) > self.most_places)
 
 
-def prepared(
+def prepared[Item](
     settings: DataSettings, kind: Kind, prepare: Callable[[Any], Item], tally: Tally, names: Names
 ) -> Iterator[tuple[list[str], int, Item]]:
     """Each record's split keys, source and prepared form. A malformed row is an error; an unusable one is counted."""
@@ -98,7 +98,7 @@ def prepared(
         raise UserError(f"--columns names {min(names.unseen)}, and the data has no such column")
 
 
-def load(
+def load[Item](
     settings: DataSettings, kind: Kind, prepare: Callable[[Any], Item] = lambda record: record
 ) -> tuple[Store[Item], Tally]:
     """Read and prepare every record. For training, too many unusable ones are an error."""

@@ -2,10 +2,9 @@
 
 import re
 from dataclasses import asdict, field
-from typing import Any
+from typing import Any, TypedDict
 
 from pydantic.dataclasses import dataclass
-from typing_extensions import TypedDict
 
 from tercet.data import limits
 from tercet.data.checks import Check

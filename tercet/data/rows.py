@@ -5,14 +5,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
-from typing import Any, TypeVar
+from typing import Any
 from unicodedata import normalize
 
 from tercet.data.records import ROLES
 from tercet.messages import UserError
 
 Rows = Iterator[tuple[str, Any]]  # each with its place
-Reader = TypeVar("Reader", bound=Callable[..., Any])
 
 # Other names for a field, the likeliest first.
 SYNONYMS = {
@@ -95,7 +94,9 @@ class Layout:
 LAYOUTS: list[Layout] = []
 
 
-def layout(name: str, fields: str, joined_by: Callable[[Row], Any] | None = None) -> Callable[[Reader], Reader]:
+def layout[Reader: Callable[..., Any]](
+    name: str, fields: str, joined_by: Callable[[Row], Any] | None = None
+) -> Callable[[Reader], Reader]:
     """Register a reader. A row goes to the first layout whose fields it has."""
 
     def register(read: Reader) -> Reader:

@@ -7,13 +7,12 @@ import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, islice
-from typing import Any, Generic, TypeVar
+from itertools import batched, groupby
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-Item = TypeVar("Item")
 SCHEMA = pa.schema({"key": pa.uint64(), "finer_key": pa.uint64(), "source": pa.uint16(), "item": pa.large_binary()})
 
 MOST_BRANCHES = 30  # more ways to go on than any one conversation has
@@ -31,7 +30,7 @@ def _pickled(item: object) -> bytes:
 
 
 @dataclass
-class Store(Generic[Item]):
+class Store[Item]:
     table: pa.Table
     rows: np.ndarray  # the table's rows that this store shows
     digest: str = ""  # of the table's items
@@ -47,7 +46,7 @@ class Store(Generic[Item]):
         rows, digest = ((*marks, _pickled(item)) for *marks, item in entries), hashlib.sha256()
         with tempfile.TemporaryFile() as file:  # the mapping outlives it, and nothing is left behind
             with pa.ipc.new_file(pa.PythonFile(file, mode="w"), SCHEMA) as writer:
-                while batch := list(islice(rows, 1000)):
+                for batch in batched(rows, 1000):
                     columns = list(zip(*batch, strict=True))
                     writer.write_batch(pa.record_batch(columns, SCHEMA))
                     digest.update(b"".join(columns[-1]))
@@ -66,9 +65,7 @@ class Store(Generic[Item]):
         return (self[index] for index in range(len(self)))
 
     def chunks(self, size: int) -> Iterator[list[Item]]:
-        items = iter(self)
-        while chunk := list(islice(items, size)):
-            yield chunk
+        return map(list, batched(self, size))
 
     def window(self, start: int, size: int) -> "Store[Item]":
         """Past the end, it goes on from the beginning."""
@@ -93,7 +90,7 @@ class Store(Generic[Item]):
         _, first, group = np.unique(np.column_stack([marks, groups]), axis=0, return_index=True, return_inverse=True)
         if len(first) == len(self):
             return self
-        runs = groupby(np.argsort(first[group], kind="stable"), lambda index: first[group[index]])
+        runs = groupby(np.argsort(first[group], kind="stable").tolist(), first[group].item)
         return self._of((*marks[at].tolist(), item) for at, run in runs for item in merge(map(self.__getitem__, run)))
 
     def split(self, fraction: float) -> tuple["Store[Item]", "Store[Item]"]:

@@ -2,11 +2,10 @@
 
 import math
 from functools import lru_cache
-from typing import Generic
 
 import numpy as np
 
-from tercet.data.store import Item, Store
+from tercet.data.store import Store
 from tercet.settings import TrainSettings
 
 
@@ -15,7 +14,7 @@ def _order(size: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size)
 
 
-class Batches(Generic[Item]):
+class Batches[Item]:
     def __init__(self, store: Store[Item], size: int, settings: TrainSettings, fill: bool = False):
         """With `fill`, an epoch's last batch wraps around instead of coming up short."""
         self.store, self.size, self.seed, self.fill = store, size, settings.seed, fill

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from accelerate.utils import reduce, set_seed
@@ -24,9 +24,8 @@ from tercet.engine.packing import micro_batches
 from tercet.messages import RewardFailed, UserError, progress, say
 from tercet.settings import TrainSettings
 
-Example = TypeVar("Example")
 Metrics = dict[str, float]
-Measure = Callable[[nn.Module, list[Example]], dict[str, Tensor]]
+type Measure[Example] = Callable[[nn.Module, list[Example]], dict[str, Tensor]]
 
 SAVE_SECONDS = 60
 SAVING_SHARE = 0.02  # of the time, at most
@@ -91,7 +90,7 @@ class Trainer:
             self.log.end({})
             faults.exit_as(signal, self._saved, self.steps)
 
-    def accumulate(
+    def accumulate[Example](
         self,
         examples: Sequence[Example],
         tokens: Callable[[Example], int],
@@ -120,7 +119,7 @@ class Trainer:
         self.tokens += sum(map(tokens, examples))
         return {name: float(reduce(value, "sum")) for name, value in totals.items()}
 
-    def update(
+    def update[Example](
         self, examples: Sequence[Example], tokens: Callable[[Example], int], measure: Measure[Example], count: int
     ) -> Metrics:
         """Accumulate, and take one optimiser step."""

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-Item = TypeVar("Item")
 LEAST_SHARED = 1 / 32  # sharing less of a sequence saves less than plain causal attention, which needs no mask
 
 
@@ -103,7 +101,7 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-def micro_batches(items: Sequence[Item], tokens: Callable[[Item], int], budget: int) -> Iterator[list[Item]]:
+def micro_batches[Item](items: Sequence[Item], tokens: Callable[[Item], int], budget: int) -> Iterator[list[Item]]:
     """Runs of whole items, in order, of about equal size and within the budget unless one item exceeds it."""
     sizes = [tokens(item) for item in items]
     total = sum(sizes)

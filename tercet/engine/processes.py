@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -16,8 +16,6 @@ from accelerate import PartialState
 from accelerate.utils import parse_flag_from_env
 
 from tercet.messages import UserError
-
-Result = TypeVar("Result")
 
 
 def state() -> PartialState:
@@ -78,7 +76,7 @@ class Meeting:
             cls._all[int(first)].attend()
 
 
-def on_each(work: Callable[[], Result]) -> list[Result]:
+def on_each[Result](work: Callable[[], Result]) -> list[Result]:
     """Every process's result, on every process. A fault on one is raised on all, so none is left waiting."""
     if count() == 1:
         return [work()]
@@ -98,10 +96,10 @@ def wait() -> None:
     on_each(lambda: None)
 
 
-def on_main(work: Callable[[], Result]) -> Result:
+def on_main[Result](work: Callable[[], Result]) -> Result:
     return on_each(lambda: None if rank() else work())[0]  # type: ignore[return-value]
 
 
-def share(items: Sequence[Result]) -> Sequence[Result]:
+def share[Item](items: Sequence[Item]) -> Sequence[Item]:
     """This process's run of the items. Joined in the order of the processes, the shares give the items back."""
     return items[len(items) * rank() // count() : len(items) * (rank() + 1) // count()]

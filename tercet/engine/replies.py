@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import batched, chain
 from typing import Any
 
 from tercet.data.loading import Tally, load
@@ -85,7 +85,7 @@ def _drawn(
     )
     records = (prompts[row].record for row in rows)
     drawn = ((record, [Reply.of(next(finished), renderer, record.raw) for _ in samples]) for record in records)
-    while chunk := list(islice(drawn, SCORED_AT_ONCE if settings.best_of > 1 else 1)):
+    for chunk in batched(drawn, SCORED_AT_ONCE if settings.best_of > 1 else 1):
         yield from _best(chunk, reward, settings.best_of) if reward and settings.best_of > 1 else chunk
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from itertools import chain, islice
+from itertools import batched, chain
 
 from tercet.data.loading import load
 from tercet.data.records import Text, Unusable
@@ -33,7 +33,7 @@ def load_texts(sources: list[str], renderer: Renderer, limit: int | None = None)
 def mean_loss(policy: Policy, records: Iterable[list[Group]]) -> float | None:
     """Cross-entropy per trained token, in nats."""
     total, tokens, groups = 0.0, 0, chain.from_iterable(records)
-    while chunk := list(islice(groups, 256)):
+    for chunk in batched(groups, 256):
         log_probs = policy.infer(chunk, values=False).log_probs
         total, tokens = total - float(log_probs.sum()), tokens + len(log_probs)
     return total / tokens if tokens else None

@@ -6,11 +6,9 @@ Threads that each ran torch would fight over the cores. Here their requests shar
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from threading import Condition
-from typing import Any, TypeVar
+from typing import Any
 
 from tercet.engine.sampler import Request, Sampler
-
-Result = TypeVar("Result")
 
 
 class Worker:
@@ -19,13 +17,13 @@ class Worker:
         self._stepping: set[Sampler] = set()
         self._changed = Condition()
 
-    def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    def submit[Result](self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
         return self._thread.submit(function, *arguments)
 
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    def call[Result](self, function: Callable[..., Result], *arguments: Any) -> Result:
         return self.submit(function, *arguments).result()
 
-    def iterate(self, steps: Iterator[Result]) -> Iterator[Result]:
+    def iterate[Result](self, steps: Iterator[Result]) -> Iterator[Result]:
         """A long job, a step at a time. It runs only while the caller keeps asking."""
         end: Any = object()
         while (result := self.call(next, steps, end)) is not end:

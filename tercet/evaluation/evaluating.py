@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
-from itertools import chain, count
+from itertools import batched, chain, count
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -81,9 +81,9 @@ def _against_first(judge: judges.Judge, prompts: list[Prompt], first: list[Row],
     pairs = [(p, a["response"], b["response"]) for p, a, b in zip(prompts, first, replies, strict=True)]
     wins: list[float | None] = []
     with progress("judging", len(pairs), "pair") as bar:
-        for start in range(0, len(pairs), JUDGED_AT_ONCE):
-            wins += judges.wins(judge, pairs[start : start + JUDGED_AT_ONCE])
-            bar.update(len(wins) - start)
+        for batch in batched(pairs, JUDGED_AT_ONCE):
+            wins += judges.wins(judge, list(batch))
+            bar.update(len(batch))
     for reply, win in zip(replies, wins, strict=True):
         reply["win"] = win
     return win_figures(wins, [len(second) - len(one) for _, one, second in pairs])

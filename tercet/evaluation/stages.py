@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any, TypeVar
+from typing import Any
 
 from tercet.engine import faults, hardware, processes
 from tercet.engine.folders import Folder, claimed
@@ -16,7 +16,6 @@ from tercet.messages import say
 from tercet.settings import TrainSettings, seed_list
 
 Summary = dict[str, Any]
-Settings = TypeVar("Settings", bound=TrainSettings)
 
 
 def spread(runs: Sequence[Summary]) -> dict[str, dict[str, float]]:
@@ -26,7 +25,7 @@ def spread(runs: Sequence[Summary]) -> dict[str, dict[str, float]]:
     return {name: {"mean": fmean(of), "sd": stdev(of), "min": min(of), "max": max(of)} for name, of in numbers.items()}
 
 
-def stage(train: Callable[[Settings, Folder], Summary]) -> Callable[[Settings], Summary]:
+def stage[Settings: TrainSettings](train: Callable[[Settings, Folder], Summary]) -> Callable[[Settings], Summary]:
     def once(settings: Settings) -> Summary:
         check_trackers(settings.track)
         folder = Folder(settings.out, settings)

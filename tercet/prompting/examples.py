@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import islice, repeat
+from itertools import batched, islice, repeat
 from random import Random
 from typing import Any
 
@@ -35,8 +35,7 @@ def embed(texts: tuple[str, ...], embedder: str) -> Tensor:
     """[texts, width]: the mean of each text's hidden states, at length 1."""
     tokenizer, model = _embedder(embedder)
     pieces = []
-    for start in range(0, len(texts), BATCH):
-        chunk = list(texts[start : start + BATCH])
+    for chunk in map(list, batched(texts, BATCH)):
         batch = tokenizer(chunk, padding=True, truncation=True, max_length=EMBEDDED_TOKENS, return_tensors="pt")
         states = model(**batch.to(model.device)).last_hidden_state
         pieces.append(normalize((states * batch["attention_mask"][..., None]).sum(dim=1)))
