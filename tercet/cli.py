@@ -1,6 +1,7 @@
 """The `tercet` command. Nothing here imports torch, so help and mistakes in flags answer at once."""
 
 import argparse
+import atexit
 import gc
 import io
 import json
@@ -98,6 +99,7 @@ def _import_libraries() -> None:
     import_module("tercet.engine.models")
     gc.freeze()
     gc.enable()
+    atexit.register(gc.unfreeze)  # or triton reports its types as leaked
 
 
 def _run(options: settings.RunSettings) -> None:

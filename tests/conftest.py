@@ -23,6 +23,10 @@ def old_objects():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or triton reports its types as leaked
+
+
 @pytest.fixture(autouse=True)
 def charts(request, monkeypatch):
     if request.path.stem not in ("test_runs", "test_browser"):

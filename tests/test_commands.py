@@ -23,6 +23,12 @@ def test_help_and_settings_load_without_torch():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
 
 
+def test_a_command_prints_nothing_after_its_own_last_words(tmp_path):
+    command = ["score", "--model", tmp_path, "--data", write_rows(tmp_path / "rows.jsonl", [{"prompt": "a"}])]
+    said = subprocess.run([sys.executable, "-m", "tercet", *command], capture_output=True, text=True).stderr
+    assert re.fullmatch(r"tercet: .*config\.json.*\n", said), said  # which only loading the model finds out
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
