@@ -285,7 +285,7 @@ def test_a_cached_model_loads_after_one_try_of_a_dead_network(base, tmp_path, mo
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr(hub, "_is_reachable", cache(hub._is_reachable.__wrapped__))
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *args: [tries.append(args), fail(OSError())()])
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **_: [tries.append(args), fail(OSError())()])
     call("sample", "--model", "someone/tiny", "--data", "starter", "--limit=1", "--max-new-tokens=1")
     assert len(tries) == 1
 
@@ -297,7 +297,7 @@ def test_local_work_opens_no_connection(commands, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.delenv("CI", raising=False)
     for owner, name in ((socket.socket, "connect"), (socket, "getaddrinfo")):
-        monkeypatch.setattr(owner, name, lambda *args: [tried.append(args), fail(OSError())()])
+        monkeypatch.setattr(owner, name, lambda *args, **_: [tried.append(args), fail(OSError())()])
     for stage in ("ppo", "dpo"):
         call(*commands[stage], "--max-steps=1", "--out", tmp_path / stage)
     call("export", "--model", tmp_path / "ppo", "--out", tmp_path / "exported")
