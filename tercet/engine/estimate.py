@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from tercet.engine import shards
 from tercet.engine.configs import remote_code
 
-PROGRAM_BYTES = 0.6e9  # Python and the libraries, or CUDA's context
+PROGRAM_BYTES = 1.2e9  # Python and the libraries, or CUDA's context
 WORKING_BYTES = 0.8e9  # chunks of logits, attention scores, and what the allocator holds on to
 FOUR_BIT_BYTES = 0.53  # a weight, with its share of the scales
 # Numbers that a layer keeps of each token for the backward pass: so many times its width, and its MLP's.
