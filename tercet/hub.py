@@ -13,6 +13,7 @@ from huggingface_hub import constants, get_session
 from tercet.messages import say
 
 PATIENCE_SECONDS = 10
+LONGEST_WAIT_SECONDS = 2**31 // 1000  # 24 days; httpcore2 2.19 cannot connect with a longer timeout
 
 
 @cache
@@ -42,6 +43,7 @@ def import_bitsandbytes() -> None:
 @contextmanager
 def cached_if_offline() -> Iterator[None]:
     """The libraries find their cache by themselves, but only after minutes of trying again for each file."""
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT_SECONDS)
     asked = constants.HF_HUB_OFFLINE
     constants.HF_HUB_OFFLINE = asked or not _is_reachable()
     try:

@@ -6,9 +6,11 @@ import socket
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
+from threading import Thread
 
 import pytest
 import torch
@@ -288,6 +290,25 @@ def test_a_cached_model_loads_after_one_try_of_a_dead_network(base, tmp_path, mo
     monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **_: [tries.append(args), fail(OSError())()])
     call("sample", "--model", "someone/tiny", "--data", "starter", "--limit=1", "--max-new-tokens=1")
     assert len(tries) == 1
+
+
+def test_a_hub_is_asked_however_long_the_user_would_wait_for_it(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    class NoSuchFile(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(404)
+            self.send_header("X-Error-Code", "EntryNotFound")
+            self.end_headers()
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+    monkeypatch.setattr(hub, "_is_reachable", lambda: True)
+    with HTTPServer(("127.0.0.1", 0), NoSuchFile) as server:
+        Thread(target=server.handle_request, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        with hub.cached_if_offline(), pytest.raises(huggingface_hub.errors.RemoteEntryNotFoundError):
+            huggingface_hub.hf_hub_download("someone/tiny", "config.json", endpoint=address, cache_dir=tmp_path)
 
 
 def test_local_work_opens_no_connection(commands, tmp_path, monkeypatch):
