@@ -8,10 +8,12 @@ import sys
 from pathlib import Path
 
 import torch
+from work import STANDARD
 
 ROOT = Path(__file__).parents[1]
-TESTS = [ROOT / "tests" / f"test_{name}.py" for name in ("equivalence", "graphs", "sampler", "sft", "ppo", "scale")]
-TABLE = ["--random", "1.5B", "--precision", "bf16", "--scale", "8", "--tune"]
+NAMES = ["equivalence", "graphs", "sampler", "sft", "reward_model", "ppo", "resuming", "scale", "processes"]
+TESTS = [ROOT / "tests" / f"test_{name}.py" for name in NAMES]
+TABLE = ["--random", "1.5B", "--precision", "bf16", "--scale", "8", "--tune", "--only", *STANDARD, "large-sft"]
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
