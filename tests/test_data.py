@@ -8,7 +8,9 @@ from tiny import chat, read, write_rows
 from tercet.data.checks import Check, holds_answer
 from tercet.data.layouts import parse
 from tercet.data.loading import load
+from tercet.data.records import Prompt
 from tercet.data.store import Store
+from tercet.engine.packing import Group
 from tercet.messages import UserError
 from tercet.settings import DataSettings
 
@@ -112,6 +114,11 @@ def test_a_hub_id_and_its_options_go_to_datasets(tmp_path, monkeypatch):
         datasets, "load_dataset", lambda name, **options: real(hub[name], cache_dir=tmp_path / ".cache", **options)
     )
     assert read("someone/some-set?data_dir=helpful&split=test", "prompts")[0] == [{"prompt": "Who?\n\nAnn did."}]
+
+
+def test_rows_keep_the_digest_that_stored_checkpoints_know_them_by():
+    items = [[Group([1, 2], [[3, 400]], {0, 1})], (Group([1], [[2], [3]]), [1, 0]), Prompt(prompt="é")]
+    assert Store.write((["a"], 0, item) for item in items).digest.startswith("9d4ce99f8d2b5a3a")  # as in 0.5.0
 
 
 def test_a_limit_draws_on_every_source(tmp_path):

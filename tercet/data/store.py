@@ -23,7 +23,7 @@ def stable_hash(text: str) -> int:
 
 
 def _pickled(item: object) -> bytes:
-    pickler = pickle.Pickler(file := io.BytesIO())
+    pickler = pickle.Pickler(file := io.BytesIO(), protocol=4)  # checkpoints hold a digest of these bytes
     pickler.fast = True  # with no references to equal objects, equal items give equal bytes
     pickler.dump(item)
     return file.getvalue()
